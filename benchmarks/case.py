@@ -16,6 +16,12 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     threads: int
     tf32: bool = False
+    autocast: bool = False  # To bfloat16, around the forward pass.
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype that products are rounded to."""
+        return torch.bfloat16 if self.autocast else self.dtype
 
     def place(self, tensor: Tensor) -> Tensor:
         """A contiguous copy on the device; floating-point tensors take the dtype too."""
@@ -23,6 +29,20 @@ class Settings(NamedTuple):
         return tensor.detach().to(
             self.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
+
+
+# The names that the command line takes, with their `dtype` and `autocast`.
+DTYPES = {
+    "float32": (torch.float32, False),
+    "float64": (torch.float64, False),
+    "bfloat16": (torch.bfloat16, False),
+    "float16": (torch.float16, False),
+    "autocast": (torch.float32, True),
+}
+
+
+def settings_of(device: torch.device, dtype: str, threads: int, tf32: bool = False) -> Settings:
+    return Settings(device, DTYPES[dtype][0], threads, tf32, DTYPES[dtype][1])
 
 
 class Role(StrEnum):
@@ -37,6 +57,8 @@ class Run(NamedTuple):
 
     call: Callable[[], Sequence[Any]]
     expected: Sequence[Tensor]
+    # The results from this index on are gradients through a kink, such as ReLU's.
+    kinked_from: int | None = None
 
 
 class Contender(NamedTuple):

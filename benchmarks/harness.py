@@ -1,5 +1,6 @@
 """Checks, times and weighs the contenders of one case."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 
 from benchmarks.case import Case, Role, Run, Settings
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import interleaved
+from benchmarks.timing import interleaved, race
 
 # Relative to a tensor's largest value. Each is too tight for the next lower precision to pass.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 1e-1}
@@ -60,22 +61,51 @@ def measure(
     ]
 
 
+def measure_briefly(case: Case, settings: Settings, rounds: int) -> list[Measurement]:
+    """As `measure`, but slow peers and long calls get fewer rounds, and nothing is weighed."""
+    with torch.set_grad_enabled(case.needs_grad):
+        runs = {contender.name: contender.prepare() for contender in case.contenders}
+        checks = {name: check(name, run, settings) for name, run in runs.items()}
+        peers = {name for name, role, _ in case.contenders if role is Role.PEER}
+        calls = {name: run.call for name, run in runs.items()}
+        samples = race(calls, peers, rounds, settings.device)
+    return [
+        Measurement(name, role, median(samples[name]), samples[name], *checks[name], None)
+        for name, role, _ in case.contenders
+    ]
+
+
 def check(name: str, run: Run, settings: Settings) -> tuple[float, float]:
     """The first call's largest relative error, if that is within the tolerance, and its time."""
-    tolerance = TOLERANCES[torch.float16 if settings.tf32 else settings.dtype]
+    tolerance = TOLERANCES[torch.float16 if settings.tf32 else settings.precision]
     torch.manual_seed(0)
     start, results = time.perf_counter(), run.call()
     seconds, largest = time.perf_counter() - start, 0.0
     for index, (array, expected) in enumerate(zip(results, run.expected, strict=True)):
         got = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
-        if (got.shape, got.dtype) != (expected.shape, settings.dtype):
+        # Under autocast some peers stay in float32, as every contender's gradients do.
+        if got.shape != expected.shape or got.dtype not in (settings.dtype, settings.precision):
             raise WrongResult(
                 f"{name}: result {index} is {got.dtype} {list(got.shape)}, "
-                f"expected {settings.dtype} {list(expected.shape)}"
+                f"expected {settings.precision} {list(expected.shape)}"
             )
-        scale = expected.abs().max().item() or 1.0
-        error = (got.cpu().double() - expected.cpu()).abs().max().item() / scale
-        if not error <= tolerance:
-            raise WrongResult(f"{name}: result {index} is off by {error:.2g}, above {tolerance:g}")
+        # Rounding moves a share of the units over a kink, and each changes a few gradients wholly:
+        # that shows in the 2-norm as the share's square root.
+        kinked = run.kinked_from is not None and index >= run.kinked_from
+        order, allowed = (2, math.sqrt(tolerance)) if kinked else (math.inf, tolerance)
+        error = _relative_error(got, expected, order)
+        if not error <= allowed:
+            raise WrongResult(f"{name}: result {index} is off by {error:.2g}, above {allowed:g}")
         largest = max(largest, error)
     return largest, seconds
+
+
+def _relative_error(got: torch.Tensor, expected: torch.Tensor, order: float) -> float:
+    expected = expected.cpu().double()
+    error, scale = (_norm(tensor, order) for tensor in (got.cpu() - expected, expected))
+    return error / (scale or 1.0)
+
+
+def _norm(tensor: torch.Tensor, order: float) -> float:
+    # vector_norm takes several times as long for the largest magnitude.
+    return (tensor.abs().amax() if order == math.inf else tensor.norm(order)).item()

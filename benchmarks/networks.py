@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,32 +38,48 @@ def per_agent(stacks: Tensors) -> list[Tensor]:
 
 def exact(tensor: Tensor, settings: Settings) -> Tensor:
     """In float64, but with values that the contenders' dtype holds exactly."""
-    return tensor.to(settings.dtype).double()
+    return tensor.to(settings.precision).double()
 
 
 def exact_module(module: nn.Module, settings: Settings) -> nn.Module:
-    return module.to(settings.dtype).double()
+    return module.to(settings.precision).double()
 
 
 class Reference(NamedTuple):
-    """What one plain torch module per agent gives in float64."""
+    """What plain torch gives in float64. Without a backward pass the gradients are empty."""
 
     output: Tensor  # [..., A, O]
     grad_output: Tensor
-    gradients: Tensors  # Of the weights, each [A, ...].
+    gradients: Tensors  # Of the weights, each [S, ...] for S weight sets.
+    smooth: bool = True  # Whether the gradients are continuous in the weights.
 
 
-def reference_of(output: Tensor, members: Sequence[nn.Module], settings: Settings) -> Reference:
+def oracle(compute: Callable[[], Reference]) -> Callable[[bool], Reference]:
+    """Computes a reference once, for the forward pass alone or with the backward pass."""
+
+    @cache
+    def reference(backward: bool) -> Reference:
+        with torch.set_grad_enabled(backward):
+            return compute()
+
+    return reference
+
+
+def differentiated(output: Tensor, weights: Tensors, settings: Settings) -> Reference:
+    if not torch.is_grad_enabled():
+        return Reference(output.detach(), torch.empty(0), [])
     grad_output = exact(torch.randn(output.shape), settings)
-    output.backward(grad_output)
-    gradients = stacked([[_take_grad(p) for p in sorted_parameters(m)] for m in members])
+    gradients = torch.autograd.grad(output, weights, grad_output)
     return Reference(output.detach(), grad_output, gradients)
 
 
-def _take_grad(parameter: Tensor) -> Tensor:
-    grad, parameter.grad = parameter.grad, None
-    assert grad is not None
-    return grad
+def reference_of(output: Tensor, members: Sequence[nn.Module], settings: Settings) -> Reference:
+    """For an output of one module per weight set."""
+    parameters = [p for member in members for p in sorted_parameters(member)]
+    reference = differentiated(output, parameters, settings)
+    flat, each = reference.gradients, len(parameters) // len(members)
+    gradients = stacked([flat[start : start + each] for start in range(0, len(flat), each)])
+    return reference._replace(gradients=gradients)
 
 
 class Network(Protocol):
@@ -85,23 +101,29 @@ class TorchNetwork:
 
     def run(self, reference: Reference, backward: bool, settings: Settings) -> Run:
         forward, parameters = self.forward, self.parameters
+        if settings.autocast:
+            forward = torch.autocast(settings.device.type, settings.precision)(forward)
         outputs = self.output_layout(reference.output)
         if not backward:
             return Run(forward, outputs)
-        grad_outputs = [settings.place(g) for g in self.output_layout(reference.grad_output)]
+        grad_outputs = [
+            settings.place(grad).to(settings.precision)
+            for grad in self.output_layout(reference.grad_output)
+        ]
 
         def call() -> Tensors:
             outputs = forward()
             return (*outputs, *torch.autograd.grad(outputs, parameters, grad_outputs))
 
-        return Run(call, [*outputs, *self.weight_layout(reference.gradients)])
+        expected = [*outputs, *self.weight_layout(reference.gradients)]
+        return Run(call, expected, None if reference.smooth else len(outputs))
 
 
 class Entry(NamedTuple):
     name: str
     role: Role
     build: Callable[[], Network]
-    reference: Callable[[], Reference]
+    reference: Callable[[bool], Reference]
     graphed: bool = False
 
 
@@ -130,7 +152,7 @@ def both_passes(
 
 def _prepare(entry: Entry, backward: bool, settings: Settings) -> Run:
     with torch.enable_grad():
-        network, reference = entry.build(), entry.reference()
+        network, reference = entry.build(), entry.reference(backward)
     run = network.run(reference, backward, settings)
     return _graphed(run) if entry.graphed else run
 
@@ -149,4 +171,4 @@ def _graphed(run: Run) -> Run:
         graph.replay()
         return results
 
-    return Run(replay, run.expected)
+    return run._replace(call=replay)

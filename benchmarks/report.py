@@ -37,7 +37,7 @@ def result_table(result: Result, fma_peak: float) -> str:
                 *(f"{m.seconds / our.seconds:.2f}" for our in ours),
             ]
         )
-    return _table(rows, left={0})
+    return table(rows, left={0})
 
 
 def summary_table(summaries: Sequence[Summary]) -> str:
@@ -54,10 +54,10 @@ def summary_table(summaries: Sequence[Summary]) -> str:
         ]
         for s in summaries
     ]
-    return _table(rows, left={0, 1, 2, 3, 6})
+    return table(rows, left={0, 1, 2, 3, 6})
 
 
-def _table(rows: list[list[str]], left: set[int]) -> str:
+def table(rows: list[list[str]], left: set[int]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -13,6 +13,9 @@ SAMPLE_SECONDS = 0.02
 # A thread pool spins for some milliseconds after its last job. These bound the wait for that.
 IDLE_POLL_SECONDS = 0.002
 IDLE_POLLS = 100
+# A race ends after this long, once it has run the least number of rounds.
+RACE_SECONDS, RACE_ROUNDS = 1.5, 3
+PLAINLY_SLOWER = 2
 
 
 def interleaved(
@@ -29,6 +32,35 @@ def interleaved(
             if repeats[name] > 1:
                 calls[name]()  # Wakes its threads and refills the caches.
             samples[name].append(_seconds_per_call(calls[name], repeats[name], device))
+    return samples
+
+
+def race(
+    calls: Mapping[str, Callable[[], object]],
+    peers: Collection[str],
+    rounds: int,
+    device: torch.device,
+) -> dict[str, list[float]]:
+    """As `interleaved`, for calls that are warm and share one thread pool, in less time.
+
+    A peer leaves once its best round is plainly slower than the worst of another peer.
+    """
+    deadline = time.perf_counter() + RACE_SECONDS
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    names = list(calls)
+    for round_ in range(rounds):
+        first = round_ % len(names)
+        for name in names[first:] + names[:first]:
+            # A long call is its own sample. A short one refills the caches and sizes the sample.
+            seconds = _seconds_per_call(calls[name], 1, device)
+            if seconds < SAMPLE_SECONDS:
+                repeats = round(SAMPLE_SECONDS / min([seconds, *samples[name]]))
+                seconds = _seconds_per_call(calls[name], repeats, device)
+            samples[name].append(seconds)
+        if round_ + 1 >= RACE_ROUNDS and time.perf_counter() > deadline:
+            break
+        limit = PLAINLY_SLOWER * min((max(samples[name]) for name in peers), default=0)
+        names = [name for name in names if name not in peers or min(samples[name]) <= limit]
     return samples
 
 

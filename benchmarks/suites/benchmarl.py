@@ -16,8 +16,8 @@ import torch
 
 from benchmarks.case import Case, Contender, Role, Run, Settings
 from benchmarks.networks import Tensors
+from benchmarks.problems.backends import benchmarl_runs_on
 from benchmarks.suites import log_uniform
-from benchmarks.suites._recurrent import benchmarl_runs_on
 
 GROUP = "agents"
 OURS, STOCK = "marlx.benchmarl", "benchmarl.models"

@@ -5,15 +5,14 @@ from copy import deepcopy
 from functools import partial
 
 import torch
-import torchrl.modules
 from torch import Tensor
 
 from benchmarks import networks
 from benchmarks.case import Case, Settings
 from benchmarks.networks import Network, TorchNetwork
+from benchmarks.problems.backends import BACKENDS, Wrap
+from benchmarks.problems.mlp import Problem, Shape, baddbmm, torchrl_mlp
 from benchmarks.suites import mlp
-from benchmarks.suites._backends import BACKENDS, Wrap
-from benchmarks.suites.mlp import Problem, Shape
 
 SHAPES, random_shape = mlp.SHAPES, mlp.random_shape
 
@@ -21,12 +20,8 @@ SHAPES, random_shape = mlp.SHAPES, mlp.random_shape
 LOOP_AGENTS = 8
 
 
-def _vmap(problem: Problem, wrap: Wrap) -> Network:
-    return problem.network(mlp.multi_agent_mlp(torchrl.modules.MultiAgentMLP, problem.shape), wrap)
-
-
 def _baddbmm(problem: Problem, wrap: Wrap) -> Network:
-    return mlp.baddbmm(problem, wrap(mlp.baddbmm_chain))
+    return baddbmm(problem).wrapped(wrap)
 
 
 def _loop(problem: Problem, wrap: Wrap) -> Network:
@@ -43,7 +38,7 @@ def _loop(problem: Problem, wrap: Wrap) -> Network:
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     problem = Problem(shape, settings)
-    programs: dict[str, Callable[..., Network]] = {"vmap": _vmap, "baddbmm": _baddbmm}
+    programs: dict[str, Callable[..., Network]] = {"vmap": torchrl_mlp, "baddbmm": _baddbmm}
     if shape.agents <= LOOP_AGENTS:
         programs["loop"] = _loop
     for program, build in programs.items():

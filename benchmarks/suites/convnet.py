@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import marlx.torchrl
 from benchmarks import networks
 from benchmarks.case import Case, Role, Settings
 from benchmarks.networks import Entry, Network, Reference, TorchNetwork
+from benchmarks.problems.layout import unstacked
 from benchmarks.suites import log_uniform
 
 LAYERS = 3
@@ -56,10 +57,9 @@ def _cases(shape: Shape, settings: Settings, shared: bool) -> Iterator[Case]:
     ]
     x = networks.exact(torch.randn(rows, agents, channels, side, side), settings)
 
-    def unstacked(stacks: networks.Tensors) -> networks.Tensors:
-        return [stack[0] for stack in stacks] if shared else stacks
+    layout = unstacked if shared else list
 
-    @cache
+    @networks.oracle
     def reference() -> Reference:
         outputs = [members[agent % len(members)](x[:, agent]) for agent in range(agents)]
         return networks.reference_of(torch.stack(outputs, 1), members, settings)
@@ -67,10 +67,10 @@ def _cases(shape: Shape, settings: Settings, shared: bool) -> Iterator[Case]:
     def build(cls: type[nn.Module]) -> Network:
         net = cls(agents, False, shared, in_features=channels, **layers)
         net.to(settings.device, settings.dtype)
-        weights = unstacked(networks.stacked([networks.sorted_parameters(m) for m in members]))
+        weights = layout(networks.stacked([networks.sorted_parameters(m) for m in members]))
         images = settings.place(x)
         parameters = networks.load(net, weights)
-        return TorchNetwork(lambda: (net(images),), parameters, weight_layout=unstacked)
+        return TorchNetwork(lambda: (net(images),), parameters, weight_layout=layout)
 
     entries = [
         Entry(name, role, partial(build, package.MultiAgentConvNet), reference)

@@ -11,9 +11,10 @@ import marlx
 from benchmarks import networks
 from benchmarks.case import Case, Role, Settings
 from benchmarks.networks import Network, TorchNetwork
+from benchmarks.problems.activations import ACTIVATIONS
+from benchmarks.problems.layout import agents_first
+from benchmarks.problems.mlp import Problem, Shape, marlx_nn, marlx_stack, multi_agent_mlp
 from benchmarks.suites import mlp
-from benchmarks.suites._layout import agents_first
-from benchmarks.suites.mlp import Problem, Shape
 
 SHAPES = [
     Shape(4, 1, 18, 64, 4),
@@ -24,18 +25,15 @@ SHAPES = [
 random_shape = mlp.random_shape
 
 
-def _normed_critic(shape: Shape) -> nn.Module:
+def _normed_critic(shape: Shape, activation: str) -> nn.Module:
     _, _, inputs, hidden, outputs = shape
-    blocks = [(nn.Linear(n, hidden), nn.LayerNorm(hidden), nn.Mish()) for n in (inputs, hidden)]
+    module = ACTIVATIONS[activation].module
+    blocks = [(nn.Linear(n, hidden), nn.LayerNorm(hidden), module()) for n in (inputs, hidden)]
     return nn.Sequential(*blocks[0], *blocks[1], nn.Linear(hidden, outputs))
 
 
-def _stack(problem: Problem) -> Network:
-    return problem.network(marlx.stack(problem.members))
-
-
 def _accelerate(problem: Problem) -> Network:
-    stock = mlp.multi_agent_mlp(torchrl.modules.MultiAgentMLP, problem.shape)
+    stock = multi_agent_mlp(torchrl.modules.MultiAgentMLP, problem.shape)
     return problem.network(marlx.accelerate(stock))
 
 
@@ -58,11 +56,14 @@ def _vmap(problem: Problem) -> Network:
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     plain = Problem(shape, settings)
     entries = [
-        plain.entry("stack", Role.OURS, _stack),
+        plain.entry("stack", Role.OURS, marlx_stack),
         plain.entry("accelerate", Role.OURS, _accelerate),
-        plain.entry("marlx.nn", Role.PEER, mlp.marlx_nn),
+        plain.entry("marlx.nn", Role.PEER, marlx_nn),
     ]
     yield from networks.both_passes(entries, settings, plain.flops, "mlp:")
-    normed = Problem(shape, settings, _normed_critic)
-    entries = [normed.entry("stack", Role.OURS, _stack), normed.entry("vmap", Role.PEER, _vmap)]
+    normed = Problem(shape, settings, activation="mish", member=_normed_critic)
+    entries = [
+        normed.entry("stack", Role.OURS, marlx_stack),
+        normed.entry("vmap", Role.PEER, _vmap),
+    ]
     yield from networks.both_passes(entries, settings, normed.flops, "layernorm:")

@@ -1,7 +1,7 @@
 """Mixed sizes, partial sharing and absent agents, against the plain stack and a Python loop."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ import marlx.nn
 from benchmarks import networks
 from benchmarks.case import Case, Role, Settings
 from benchmarks.networks import Entry, Network, Tensors, TorchNetwork
-from benchmarks.suites import _recurrent, mlp
-from benchmarks.suites._recurrent import Shape
+from benchmarks.problems import mlp
+from benchmarks.problems.recurrent import Shape
+from benchmarks.suites import _recurrent
 
 # The MLP takes rows x steps as its batch.
 SHAPES = [Shape(6, 60, 1, 30, 128), Shape(6, 8, 50, 30, 128), Shape(32, 16, 16, 32, 64)]
@@ -40,11 +41,11 @@ class Team:
             networks.exact_module(self._member(inputs), settings) for _ in set(self.sets)
         ]
         self.weights = networks.stacked([networks.sorted_parameters(m) for m in self.members])
-        self.reference = cache(self._reference)
+        self.reference = networks.oracle(self._reference)
 
     def _member(self, inputs: int) -> nn.Module:
         if self.kind == "mlp":
-            return mlp.tanh_mlp(mlp.Shape(1, 1, inputs, self.shape.hidden, self.outputs))
+            return mlp.plain_mlp(mlp.Shape(1, 1, inputs, self.shape.hidden, self.outputs))
         if self.active is None:
             return nn.LSTM(inputs, self.shape.hidden, batch_first=True)
         return nn.LSTMCell(inputs, self.shape.hidden)

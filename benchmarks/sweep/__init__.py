@@ -1,0 +1,1 @@
+"""A seeded sweep over shapes, sharing, activations, dtypes, threads and interfaces."""
