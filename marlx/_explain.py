@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from marlx import _ops
-from marlx.nn import _fusion
+from marlx.nn import _hooks
 from marlx.nn._deferred import is_waiting
 from marlx.nn._per_agent import VMAP_REFUSALS
 from marlx.nn._team import TeamModule
@@ -114,12 +114,12 @@ class _Recorder:
             torch_module.register_module_forward_hook(self._leave, always_call=True),
         ):
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-            _fusion.watchers.append(self._plan)
+            _hooks.watchers.append(self._plan)
             try:
                 yield
                 self._assign_calls()
             finally:
-                _fusion.watchers.remove(self._plan)
+                _hooks.watchers.remove(self._plan)
                 for buffer, before in self._buffers.items():
                     buffer.data.copy_(before)
 
@@ -182,7 +182,7 @@ class _Recorder:
             modules = run[1] if run else [] if current is None else [current]
             self._covered.update(modules)
             reason = f"{call.kernel} kernel, {call.reason}" if call.fused else call.reason
-            if call.fused and current is not None and not run and _fusion.has_hooks(current):
+            if call.fused and current is not None and not run and _hooks.has_hooks(current):
                 reason += "; apart from its neighbours, for its hooks"
             entry = Entry(self._label(modules) or "marlx.functional", call.fused, reason)
             self.entries.append(lambda entry=entry: entry)  # type: ignore[misc]
@@ -233,9 +233,9 @@ def _why_not(module: nn.Module, callers: list[nn.Module], mapped: bool) -> str:
 
 def _why_not_in_team(module: nn.Module, between: list[nn.Module]) -> str:
     name = type(module).__name__
-    if _fusion.has_global_hooks():
+    if _hooks.has_global_hooks():
         reason = "global module hooks must see every layer"
-    elif _fusion.has_hooks(module):
+    elif _hooks.has_hooks(module):
         reason = "it has hooks"
     elif isinstance(module, nn.Dropout):
         reason = "dropout draws its masks in torch"

@@ -10,8 +10,9 @@ from benchmarl.models import gru, lstm
 from torch import Tensor, nn
 
 from marlx import _ops
-from marlx.nn._fusion import has_global_hooks, has_hooks
-from marlx.nn._recurrent import States, check_shape, run_layers
+from marlx.nn._arguments import check_shape
+from marlx.nn._hooks import has_global_hooks, has_hooks
+from marlx.nn._recurrent import States, run_layers, weight_names
 from marlx.nn._team import SharedOrOwn
 from marlx.nn._template import apply_per_set
 from marlx.nn._visit import store
@@ -24,9 +25,6 @@ class _Loop(nn.Module):
     _cell: ClassVar[_ops.Cell]
     bias: bool
     dropout: float
-
-    def _kinds(self) -> tuple[str, ...]:
-        return ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
 
     def _run(
         self, x: Tensor, state: States | None, layers: Sequence[States], is_init: Tensor
@@ -44,7 +42,8 @@ class _Single(_Loop):
         cells: Any = self._modules[f"{self._cell.name}s"]
         if self.time_dim != -2 or has_global_hooks() or any(map(has_hooks, cells)):
             return super().forward(input, is_init, *state)
-        layers = [[getattr(cell, kind).unsqueeze(0) for kind in self._kinds()] for cell in cells]
+        names = weight_names(self.bias)
+        layers = [[getattr(cell, name).unsqueeze(0) for name in names] for cell in cells]
         y, final = self._run(input.unsqueeze(-2), [s.unsqueeze(-3) for s in state], layers, is_init)
         return y.squeeze(-2), *(s.squeeze(-3) for s in final)
 
@@ -72,7 +71,8 @@ class _Team(_Loop, SharedOrOwn):
         return params.get("_orig_mod") if self.compile else params
 
     def _layers(self) -> list[list[Tensor]]:
-        cells, kinds = dict(self._params().get(f"{self._cell.name}s").items()), self._kinds()
+        cells = dict(self._params().get(f"{self._cell.name}s").items())
+        kinds = weight_names(self.bias)
         layers = [dict(cells[str(k)].items()) for k in range(self.n_layers)]
         return [[self._by_set(layer[kind]) for kind in kinds] for layer in layers]
 
@@ -128,8 +128,7 @@ class _Team(_Loop, SharedOrOwn):
     def apply(self, fn: Callable[[nn.Module], Any]) -> Self:
         """Applies ``fn`` to a network of ordinary cells per weight set, and keeps its changes."""
         tensors = {".".join(key): tensor for key, tensor in self._params().items(True, True)}
-        entries = [None] if self.share_params else range(self.n_agents)
-        apply_per_set(fn, self._template(), tensors, entries)
+        apply_per_set(fn, self._template(), tensors, self._entries())
         fn(self)
         return self
 
@@ -137,7 +136,7 @@ class _Team(_Loop, SharedOrOwn):
         return {
             f"{kind}_l{k}": weight.detach()[self.weight_sets[i]]
             for k, layer in enumerate(self._layers())
-            for kind, weight in zip(self._kinds(), layer, strict=True)
+            for kind, weight in zip(weight_names(self.bias), layer, strict=True)
         }
 
     def _copy_agent(self, i: int) -> nn.Module:

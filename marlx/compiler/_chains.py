@@ -80,8 +80,7 @@ def _absorb(chain: Chain, value: Node, node: Node) -> bool:
     if call.name in PRODUCTS:
         return _absorb_layer(chain, value, node, call)
     first, *others = call.arguments
-    is_linear = layer.activation == _ops.IDENTITY and layer.norm_eps is None
-    if call.name == "add" and is_linear and layer.bias is None:
+    if call.name == "add" and layer.is_linear and layer.bias is None:
         bias = others[0] if first is value else first
         if (first is value or not call.in_place) and is_bias(bias, value, layer.axes):
             layer.bias = bias
@@ -92,7 +91,7 @@ def _absorb(chain: Chain, value: Node, node: Node) -> bool:
         probability, training = others
         return training is False or constant(probability) == 0
     if call.name == "layer_norm":
-        return is_linear and _absorb_norm(layer, value, *others)
+        return layer.is_linear and _absorb_norm(layer, value, *others)
     if call.name in ACTIVATIONS and layer.activation == _ops.IDENTITY:
         layer.activation = _activation(call.name, *others)
         return layer.activation != _ops.IDENTITY

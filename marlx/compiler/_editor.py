@@ -108,9 +108,8 @@ def place(node: Node) -> str:
     for path, _ in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
         if name := re.sub(r"^\w\['\w+'\]\.?", "", path):
             return name
-    for file, line in re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")[
-        -1:
-    ]:
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    for file, line in frames[-1:]:
         return f"{Path(file).name}:{line}"
     return node.name
 

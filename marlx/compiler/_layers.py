@@ -40,6 +40,10 @@ class Layer:
     activation: _ops.Activation = _ops.IDENTITY
 
     @property
+    def is_linear(self) -> bool:
+        return self.activation == _ops.IDENTITY and self.norm_eps is None
+
+    @property
     def parameters(self) -> list[Node | None]:
         return [self.weight, self.bias, self.norm_weight, self.norm_bias]
 

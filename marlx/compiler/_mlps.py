@@ -77,8 +77,7 @@ def _is_bare_product(chain: Chain) -> bool:
     """torch computes that in one call too; it adds a stack's biases in a second."""
     layer = chain.layers[0]
     is_stack = layer.axes.stack is not None or bool(vmap_levels(example(layer.weight))[1])
-    is_linear = layer.activation == _ops.IDENTITY and layer.norm_eps is None
-    return len(chain.layers) == 1 and is_linear and not (is_stack and layer.bias is not None)
+    return len(chain.layers) == 1 and layer.is_linear and not (is_stack and layer.bias is not None)
 
 
 def _looped_team(node: Node, chains: dict[Node, Chain]) -> list[Chain] | None:

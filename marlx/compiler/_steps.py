@@ -9,6 +9,7 @@ from torch.fx import Node
 from marlx import _ops
 from marlx.compiler._calls import name_of, read
 from marlx.compiler._values import example, has_shape, in_memory, shape, suits_kernels
+from marlx.nn._recurrent import weight_names
 
 # A pattern is (function, *patterns), a constant, or a name. A name stands for the same node
 # wherever it occurs, and that node also fits the name's own pattern if it has one.
@@ -39,7 +40,6 @@ _GRU: Patterns = {
     "new_h": ("add", "n", ("mul", "z", ("sub", "h", "n"))),
 }
 _CELLS = ((_ops.LSTM, _LSTM), (_ops.GRU, _GRU))
-_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Step(NamedTuple):
@@ -68,7 +68,7 @@ def step_ending_at(node: Node) -> Step | None:
                 None,
                 [match[name] for name in names],
                 [match[f"new_{name}"] for name in names],
-                [match[name] for name in _WEIGHTS],
+                [match[name] for name in weight_names(bias=True)],
             )
             if _is_whole(step) and _has_cell_shapes(step):
                 return _with_reset(_with_input_view(step))

@@ -18,7 +18,7 @@ from torch._C import _functorch
 from torch.nn import functional as F
 
 from marlx import _ops
-from marlx.nn._fusion import watchers
+from marlx.nn._hooks import tell_watchers
 from marlx.nn._one_network import is_mapped, one_network
 
 # The vmap level at which results may wait, because its owner computes those that are left.
@@ -78,8 +78,7 @@ class _Node:
                     continue
                 modules += node.modules
             if layers:
-                for watcher in tuple(watchers):
-                    watcher(modules, len(layers))
+                tell_watchers(modules, len(layers))
                 x = one_network(x, layers)
         self.settle(x)
         return x

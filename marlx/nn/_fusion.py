@@ -3,24 +3,20 @@
 Nothing is kept between calls, so hooks, swapped layers and swapped parameters count at once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as torch_module
 
 from marlx import _ops
+from marlx.nn._hooks import has_global_hooks, has_hooks, tell_watchers, watchers
+from marlx.nn._named import Tree
 
-# Tensors that stand in for a module's own: by name, and nested like its children.
-Tree = Mapping[str, Any]
 # The first and last index of a run's linear layers, the index after the run, and the run.
 # A module that runs on its own has an empty one. A run holds the fields of ``_ops.Layer`` as plain
 # tuples, which are several times cheaper to make.
 Step = tuple[int, int, int, list[Any]]
-
-# Told of each run. A watcher owns one global forward hook and one pre-hook, which do not count.
-watchers: list[Callable[[Sequence[nn.Module], int], None]] = []
 
 _IDENTITY, _activation_of = _ops.IDENTITY, _ops.activation_of
 _NO_NORM: tuple[Any, ...] = (None, None, None)
@@ -48,29 +44,6 @@ def is_elementwise(module: nn.Module) -> bool:
     return type(module) in _ELEMENTWISE or _ops.activation_of(module) is not None
 
 
-def has_global_backward_hooks() -> bool:
-    return bool(torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
-
-
-def has_global_hooks() -> bool:
-    if not torch_module._has_any_global_hook():
-        return False
-    forward = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
-    return has_global_backward_hooks() or max(map(len, forward)) > len(watchers)
-
-
-def has_hooks(module: nn.Module) -> object:
-    """Truthy if calling ``module`` does more than its class's ``forward``, global hooks aside."""
-    state = module.__dict__
-    return (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-    )
-
-
 def plan(
     modules: Sequence[nn.Module],
     linear_forwards: tuple[Callable[..., Any], ...],
@@ -96,7 +69,7 @@ def plan(
         if has_hooks(module):
             pass
         elif type(module).forward in linear_forwards:
-            pair = _weight_and_bias(module, trees[index] if trees else None)
+            pair = weight_and_bias(module, trees[index] if trees else None)
         elif weight is not None:
             found = _activation_of(module)
             if found is not None and activation is _IDENTITY:
@@ -124,7 +97,9 @@ def plan(
         run.append((weight, bias, activation, norm[0], norm[1], norm[2]))
         steps.append((first, last, len(modules), run))
     if watchers and not is_dynamo_compiling():
-        _tell_watchers(modules, steps)
+        for first, _, stop, run in steps:
+            if run:
+                tell_watchers(modules[first:stop], len(run))
     return steps
 
 
@@ -136,14 +111,14 @@ def _norm_after(weight: Tensor, module: Any, tree: Tree | None) -> tuple[Any, ..
     """The eps, weight and bias of a LayerNorm over the outputs of ``weight``, if it is one."""
     if type(module).forward is not nn.LayerNorm.forward:
         return _NO_NORM
-    affine = _weight_and_bias(module, tree)
+    affine = weight_and_bias(module, tree)
     if affine is None or tuple(module.normalized_shape) != (weight.shape[-2],):
         return _NO_NORM
     stacked_alike = affine[0] is None or affine[0].ndim == weight.ndim - 1
     return (module.eps, *affine) if stacked_alike else _NO_NORM
 
 
-def _weight_and_bias(module: nn.Module, tree: Tree | None) -> tuple[Any, Any] | None:
+def weight_and_bias(module: nn.Module, tree: Tree | None) -> tuple[Any, Any] | None:
     """None if either is computed, as by a parametrization, which must see one agent's tensors."""
     usual: Tree = tree or module._parameters
     if "weight" in usual and "bias" in usual:
@@ -157,10 +132,3 @@ def _weight_and_bias(module: nn.Module, tree: Tree | None) -> tuple[Any, Any] | 
         else:
             return None
     return found[0], found[1]
-
-
-def _tell_watchers(modules: Sequence[nn.Module], steps: list[Step]) -> None:
-    for watcher in tuple(watchers):
-        for first, _, stop, run in steps:
-            if run:
-                watcher(modules[first:stop], len(run))

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 from marlx import _ops
 from marlx.nn import _deferred
 from marlx.nn._one_network import one_set
-
-_RNN_TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+from marlx.nn._recurrent import weight_names
 
 
 class KernelLinear(nn.Linear):
@@ -29,6 +28,7 @@ class _Recurrent:
 
     runs_on_kernels = True
     _cell: ClassVar[_ops.Cell]
+    bias: bool
 
     def _each_state(self, state: Any, fn: Callable[[Tensor], Any]) -> Any:
         if state is None:
@@ -46,7 +46,6 @@ class KernelRNN(_Recurrent):
     """Comes before ``nn.LSTM`` or ``nn.GRU`` among the bases."""
 
     batch_first: bool
-    bias: bool
     bidirectional: bool
     dropout: float
     num_layers: int
@@ -81,8 +80,8 @@ class KernelRNN(_Recurrent):
                 x = F.dropout(x, self.dropout, self.training)
             outputs = []
             for suffix in directions:
-                names = [f"{name}_l{layer}{suffix}" for name in _RNN_TENSORS]
-                weights = [getattr(self, name) for name in names[: 4 if self.bias else 2]]
+                names = [f"{name}_l{layer}{suffix}" for name in weight_names(self.bias)]
+                weights = [getattr(self, name) for name in names]
                 weights = [one_set(weight) for weight in weights] if unstacked else weights
                 start = None if hx is None else starts[len(finals)]
                 y, final = self._run_cell(x.flip(-3) if suffix else x, start, weights)
@@ -116,7 +115,7 @@ class KernelGRU(KernelRNN, nn.GRU):
 class _KernelCell(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         state = self._each_state(hx, lambda part: part.unsqueeze(-2))
-        weights = [one_set(getattr(self, name)) for name in _RNN_TENSORS]
+        weights = [one_set(getattr(self, name)) for name in weight_names(self.bias)]
         _, state = self._run_cell(input[..., None, None, :], state, weights)
         return self._each_state(state, lambda part: part.squeeze(-2))
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops
+from marlx.nn._arguments import sizes_per_agent
 from marlx.nn._stacked import Device, StackedLayer
-from marlx.nn._team import sizes_per_agent
 
 
 class Linear(StackedLayer):

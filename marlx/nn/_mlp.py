@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops
+from marlx.nn._arguments import positive_integer
 from marlx.nn._fusion import is_elementwise, plan
 from marlx.nn._linear import Linear
+from marlx.nn._named import named_tensors
 from marlx.nn._stack import Stack
 from marlx.nn._stacked import Device
-from marlx.nn._team import TeamModule, named_tensors, positive_integer
+from marlx.nn._team import TeamModule
 from marlx.nn._template import reset_if_able, write_set
 
 _LINEAR_FORWARDS = (Linear.forward,)

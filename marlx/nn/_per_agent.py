@@ -10,44 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from marlx.nn._arguments import check_agent_axis
 from marlx.nn._deferred import computed
-from marlx.nn._fusion import Tree, has_global_backward_hooks
+from marlx.nn._hooks import has_backward_hooks
+from marlx.nn._named import Tree, flatten, gather, is_buffer, owner
 from marlx.nn._vmap import map_agents
 
-# On a module with stacked tensors: their names, as tensordict turns parameters into attributes.
-STACKED_NAMES = "_marlx_stacked_names"
 # On a module that vmap has refused: why, by its training flag.
 VMAP_REFUSALS = "_marlx_vmap_refusals"
 
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-
-
-def gather(module: nn.Module, tree: Tree | None = None) -> dict[str, Tensor]:
-    """The tensors of ``module`` by dotted name, as swapped in now. ``tree`` overrides them."""
-    tensors = {}
-    for path, layer in module.named_modules():
-        for name in (*layer.__dict__.get(STACKED_NAMES, ()), *layer._parameters, *layer._buffers):
-            if (tensor := getattr(layer, name, None)) is not None:
-                tensors[f"{path}.{name}" if path else name] = tensor
-    return tensors if tree is None else {**tensors, **_flatten(tree, "")}
-
-
-def _flatten(tree: Tree, prefix: str) -> dict[str, Tensor]:
-    flat = {}
-    for name, value in tree.items():
-        if isinstance(value, Tensor):
-            flat[prefix + name] = value
-        else:
-            flat.update(_flatten(value, f"{prefix}{name}."))
-    return flat
-
-
-def owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The layer that holds the tensor with the dotted ``name``, and what it calls it."""
-    *path, last = name.split(".")
-    for part in path:
-        module = module._modules[part]  # type: ignore[assignment]
-    return module, last
 
 
 def exclusively(module: nn.Module) -> AbstractContextManager[Any]:
@@ -122,7 +94,7 @@ def _call(
 def _store(
     module: nn.Module, tree: Tree | None, tensors: dict[str, Tensor], rebound: dict[str, Tensor]
 ) -> None:
-    borrowed = _flatten(tree, "") if rebound and tree is not None else {}
+    borrowed = flatten(tree) if rebound and tree is not None else {}
     for name, value in rebound.items():
         if name in borrowed:
             tensors[name].detach().copy_(value.detach())
@@ -163,14 +135,6 @@ def _mapped_inputs(
     return inputs, dims, rebuild
 
 
-def check_agent_axis(position: int, x: Tensor, dim: int, n_agents: int) -> None:
-    shape = x.shape
-    if not -len(shape) <= dim < len(shape) or shape[dim] != n_agents:
-        raise ValueError(
-            f"input {position}: expected {n_agents} agents on axis {dim}, got shape {list(shape)}"
-        )
-
-
 def _needs_loop(module: nn.Module, tensors: dict[str, Tensor], sets: Sequence[int]) -> bool:
     """True where vmap would raise, or go wrong without raising."""
     if module.__dict__.get(VMAP_REFUSALS, {}).get(module.training):
@@ -179,9 +143,7 @@ def _needs_loop(module: nn.Module, tensors: dict[str, Tensor], sets: Sequence[in
         return True
     # Batched tensors do not say that they require gradients, so these hooks would never fire.
     layers = list(module.modules())
-    if has_global_backward_hooks() or any(
-        m._backward_hooks or m._backward_pre_hooks for m in layers
-    ):
+    if has_backward_hooks(layers):
         return True
     # Each agent would update a gathered copy of its set's buffers.
     if max(sets) + 1 < len(sets) and any(layer._buffers for layer in layers):
@@ -217,11 +179,6 @@ def _try_vmap(
     result = looped()  # raises again if the fault was the caller's
     module.__dict__.setdefault(VMAP_REFUSALS, {})[module.training] = refusal
     return result
-
-
-def is_buffer(module: nn.Module, name: str) -> bool:
-    layer, last = owner(module, name)
-    return last in layer._buffers
 
 
 def _vmap(

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops
+from marlx.nn._arguments import check_shape, positive_integer, sizes_per_agent
 from marlx.nn._stacked import Device, StackedLayer
-from marlx.nn._team import positive_integer, sizes_per_agent
 
 States = Sequence[Tensor]
+
+
+def weight_names(bias: bool) -> tuple[str, ...]:
+    """What torch calls the parameters of a cell, in the order that the kernels take them."""
+    return ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if bias else 2]
 
 
 def run_layers(
@@ -85,7 +90,7 @@ class Recurrent(StackedLayer):
         self.bias = bool(bias)
         # A real module: torchrl's losses look for one when they choose vmap's randomness.
         self.between_layers = nn.Dropout(float(dropout)) if dropout else None
-        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if bias else 2]
+        kinds = weight_names(bias)
         self._layer_names = [[f"{kind}_l{k}" for kind in kinds] for k in range(self.num_layers)]
         self._create_parameters(device, dtype)
 
@@ -222,17 +227,6 @@ class GRU(Recurrent):
         """As ``marlx.nn.LSTM.forward``, but the state is the one tensor ``h [*B,A,L,H]``."""
         y, (h,) = self._run(x, None if state is None else (state,), is_init, active, False)
         return y, h
-
-
-def check_shape(name: object, value: Any, *shapes: tuple[int, ...]) -> None:
-    """Raises unless the argument called ``name`` is a tensor with one of ``shapes``."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    for shape in shapes:
-        if value.shape == shape:
-            return
-    expected = " or ".join(str(list(shape)) for shape in shapes)
-    raise ValueError(f"{name}: expected shape {expected}, got {list(value.shape)}")
 
 
 def _repeats_one_agent(state: Tensor) -> bool:

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from marlx import _ops
 from marlx.nn._deferred import can_defer, computed
-from marlx.nn._fusion import Tree, has_global_hooks, has_hooks, is_elementwise, plan
+from marlx.nn._fusion import is_elementwise, plan
+from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._kernel_layers import KernelLinear
+from marlx.nn._named import Tree
 from marlx.nn._one_network import one_network
 from marlx.nn._per_agent import call_per_agent, call_with_tree
 

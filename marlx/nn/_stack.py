@@ -9,12 +9,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from marlx import _ops
+from marlx.nn._arguments import check_agent_axis, integer
 from marlx.nn._differences import first_difference
-from marlx.nn._fusion import Tree, has_global_hooks, has_hooks
+from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._kernel_layers import KernelRNN
-from marlx.nn._per_agent import STACKED_NAMES, call_per_agent, check_agent_axis, gather, owner
+from marlx.nn._named import STACKED_NAMES, Tree, gather, named_tensors, owner, tensor_attributes
+from marlx.nn._per_agent import call_per_agent
 from marlx.nn._sequence import chain_of, run_stacked
-from marlx.nn._team import TeamModule, integer, named_tensors, tensor_attributes
+from marlx.nn._team import TeamModule
 from marlx.nn._template import (
     apply_per_set,
     copy_with,

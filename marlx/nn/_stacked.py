@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops
-from marlx.nn._team import TeamModule, named_tensors, sets_per_agent
+from marlx.nn._arguments import sets_per_agent
+from marlx.nn._named import named_tensors
+from marlx.nn._team import TeamModule
 from marlx.nn._visit import store, visit_members
 
 Device = torch.device | str | int | None

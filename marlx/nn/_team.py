@@ -1,10 +1,11 @@
-"""What every module with a weight set per agent offers, and the checks of its arguments."""
+"""What every module with a weight set per agent offers."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
+
+from marlx.nn._arguments import integer
+from marlx.nn._named import named_tensors, tensor_attributes
 
 
 class TeamModule(nn.Module):
@@ -65,25 +66,9 @@ class SharedOrOwn(TeamModule):
     def _by_set(self, tensor: Tensor) -> Tensor:
         return tensor.unsqueeze(0) if self.share_params else tensor
 
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers by dotted name. A tied tensor is listed once per layer that has it."""
-    return {
-        f"{path}.{name}" if path else name: tensor
-        for path, layer in module.named_modules()
-        for name, tensor in (*layer._parameters.items(), *layer._buffers.items())
-        if tensor is not None
-    }
-
-
-def tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
-    """Tensors that are plain attributes, by dotted name."""
-    return {
-        f"{path}.{name}" if path else name: value
-        for path, layer in module.named_modules()
-        for name, value in vars(layer).items()
-        if isinstance(value, Tensor)
-    }
+    def _entries(self) -> Sequence[int | None]:
+        """Where each weight set lies on axis 0; None for the shared one."""
+        return [None] if self.share_params else range(self.n_agents)
 
 
 def _matching_tensors(module: nn.Module, expected: nn.Module) -> dict[str, Tensor]:
@@ -110,53 +95,3 @@ def _matching_tensors(module: nn.Module, expected: nn.Module) -> dict[str, Tenso
         if wanted != got:
             raise ValueError(f"module.{name}: expected {wanted}, got {got}")
     return {name: given[name].detach().to(tensor) for name, tensor in tensors.items()}
-
-
-def integer(name: str, value: Any) -> int:
-    """Returns the argument called ``name`` as an int."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name}: expected an integer, got {value!r}")
-    return operator.index(value)
-
-
-def positive_integer(name: str, value: Any) -> int:
-    """Returns the argument called ``name`` as an int of at least 1."""
-    number = integer(name, value)
-    if number < 1:
-        raise ValueError(f"{name}: expected at least 1, got {number}")
-    return number
-
-
-def _one_per_agent(name: str, values: Iterable[Any], n_agents: int) -> list[Any]:
-    entries = list(values)
-    if len(entries) != n_agents:
-        raise ValueError(
-            f"{name}: expected one entry for each of {n_agents} agents, got {len(entries)}"
-        )
-    return entries
-
-
-def sizes_per_agent(name: str, sizes: int | Sequence[int], n_agents: int) -> tuple[int, ...]:
-    """Turns the argument called ``name``, one size or one per agent, into one per agent."""
-    n_agents = positive_integer("n_agents", n_agents)
-    if not isinstance(sizes, Iterable):
-        return (positive_integer(name, sizes),) * n_agents
-    entries = _one_per_agent(name, sizes, n_agents)
-    return tuple(positive_integer(f"{name}[{i}]", size) for i, size in enumerate(entries))
-
-
-def sets_per_agent(share_params: bool | Sequence[int], n_agents: int) -> tuple[int, ...]:
-    """Turns ``share_params`` into the weight set of each agent."""
-    if isinstance(share_params, bool):
-        return (0,) * n_agents if share_params else tuple(range(n_agents))
-    if not isinstance(share_params, Iterable):
-        raise TypeError(
-            f"share_params: expected a bool or a set number per agent, got {share_params!r}"
-        )
-    entries = _one_per_agent("share_params", share_params, n_agents)
-    sets = tuple(integer(f"share_params[{i}]", number) for i, number in enumerate(entries))
-    if set(sets) != set(range(len(set(sets)))):
-        raise ValueError(
-            f"share_params: expected set numbers that count from 0 without a gap, got {list(sets)}"
-        )
-    return sets

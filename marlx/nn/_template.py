@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from marlx.nn._kernel_layers import KERNEL_LAYERS
-from marlx.nn._per_agent import STACKED_NAMES, VMAP_REFUSALS, exclusively, gather, is_buffer, owner
+from marlx.nn._named import STACKED_NAMES, gather, is_buffer, named_tensors, owner
+from marlx.nn._per_agent import VMAP_REFUSALS, exclusively
 from marlx.nn._sequence import KernelSequential
-from marlx.nn._team import TeamModule, named_tensors
+from marlx.nn._team import TeamModule
 from marlx.nn._visit import store, visit_members
 
-_KERNEL_CLASSES = {**KERNEL_LAYERS, nn.Sequential: KernelSequential}
+KERNEL_CLASSES = {**KERNEL_LAYERS, nn.Sequential: KernelSequential}
 _RESTACKS = "_marlx_restacks"
 
 
@@ -48,7 +49,7 @@ def _reset_layer(layer: nn.Module) -> None:
 @cache
 def _stacked_class(ordinary: type) -> type[nn.Module]:
     bases: list[type] = [_Stacked, ordinary]
-    for torch_class, kernel_class in _KERNEL_CLASSES.items():
+    for torch_class, kernel_class in KERNEL_CLASSES.items():
         if ordinary is torch_class:
             bases = [_Stacked, kernel_class]
         elif issubclass(ordinary, torch_class):
@@ -70,7 +71,7 @@ def mark_stacked(template: nn.Module, restack: bool = False) -> None:
     With ``restack``, a parameter that ``apply`` replaces is replaced, not overwritten.
     """
     for layer in _layers(template):
-        if not gather(layer) and not isinstance(layer, tuple(_KERNEL_CLASSES)):
+        if not gather(layer) and not isinstance(layer, tuple(KERNEL_CLASSES)):
             continue
         names = (*vars(layer).get(STACKED_NAMES, ()), *layer._parameters, *layer._buffers)
         vars(layer)[STACKED_NAMES] = tuple(dict.fromkeys(names))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from marlx.nn._team import named_tensors
+from marlx.nn._named import named_tensors
 
 _HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)

@@ -8,12 +8,12 @@ from torch import nn
 from torchrl import modules
 from torchrl.modules import MultiAgentNetBase
 
-from marlx.nn._template import _KERNEL_CLASSES
+from marlx.nn._template import KERNEL_CLASSES
 from marlx.torchrl._convnet import FusedConvNet, MultiAgentConvNet
 from marlx.torchrl._mlp import MultiAgentMLP
 from marlx.torchrl._net import FusedNet
 
-_TORCH_CLASSES: dict[type, type] = {ours: theirs for theirs, ours in _KERNEL_CLASSES.items()}
+_TORCH_CLASSES: dict[type, type] = {ours: theirs for theirs, ours in KERNEL_CLASSES.items()}
 _DROP_INS = {modules.MultiAgentMLP: MultiAgentMLP, modules.MultiAgentConvNet: MultiAgentConvNet}
 # A subclass that has one of these names of its own would replace a part of FusedNet by accident.
 _ADDED_NAMES = {name for name in dir(FusedNet) if not name.endswith("__")} - {
@@ -28,7 +28,7 @@ class _UsersNet(FusedNet):
         super()._adopt()
         if self.share_params:
             for layer in self._empty_net.modules():
-                layer.__class__ = _KERNEL_CLASSES.get(type(layer), type(layer))
+                layer.__class__ = KERNEL_CLASSES.get(type(layer), type(layer))
 
     def apply(self, fn: Callable[[nn.Module], Any]) -> Self:
         return super().apply(lambda layer: fn(_as_torchs(layer)))

@@ -11,7 +11,8 @@ from torchrl import modules
 from torchrl.modules.models.utils import SquashDims
 
 from marlx import _ops
-from marlx.nn._fusion import _weight_and_bias, has_global_hooks, has_hooks, is_elementwise, watchers
+from marlx.nn._fusion import is_elementwise, weight_and_bias
+from marlx.nn._hooks import has_global_hooks, has_hooks, tell_watchers
 from marlx.nn._sequence import Chain, children_of, run_stacked, run_unstacked
 from marlx.torchrl._convolutions import Block, convolve_one, convolve_stacked
 from marlx.torchrl._net import FusedNet
@@ -33,8 +34,7 @@ class FusedConvNet(FusedNet):
             return super()._compute(x, in_dim, out_dim)
         _check_images(x, blocks[0].weight)
         if not torch.compiler.is_compiling():
-            for watcher in tuple(watchers):
-                watcher(chain[0][: len(chain[0]) - len(rest[0])], len(blocks))
+            tell_watchers(chain[0][: len(chain[0]) - len(rest[0])], len(blocks))
             _ops.report([_ops.Call("conv", len(blocks), False, _REASON)])
 
         batch = x.shape[: -3 if self.share_params else out_dim]
@@ -78,7 +78,7 @@ def _leading_blocks(chain: Chain) -> tuple[list[Block], Chain]:
             continue
         if not _is_plain_conv(layer):
             break
-        tensors = _weight_and_bias(layer, trees[index] if trees else None)
+        tensors = weight_and_bias(layer, trees[index] if trees else None)
         if tensors is None:
             break
         blocks.append(Block(layer, *tensors, []))  # type: ignore[arg-type]

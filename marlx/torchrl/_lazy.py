@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from marlx.nn._team import named_tensors
+from marlx.nn._named import named_tensors
 from marlx.nn._template import member, write_set
 
 

@@ -9,8 +9,9 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.modules import MLP, MultiAgentNetBase
 
-from marlx.nn._fusion import Tree, has_global_hooks, has_hooks
-from marlx.nn._per_agent import exclusively, gather
+from marlx.nn._hooks import has_global_hooks, has_hooks
+from marlx.nn._named import Tree, gather
+from marlx.nn._per_agent import exclusively
 from marlx.nn._sequence import chain_of, children_of, run_stacked, run_unstacked
 from marlx.nn._team import SharedOrOwn
 from marlx.nn._template import apply_per_set, mark_stacked, member, reset_if_able, write_set
@@ -41,10 +42,6 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
             mark_stacked(self._empty_net)
         if self.use_td_params:
             expose_branches(self.params)
-
-    def _entries(self) -> list[int | None]:
-        """Where each weight set lies on axis 0. torchrl stores shared weights without that axis."""
-        return [None] if self.share_params else list(range(self.n_agents))
 
     def _tree(self) -> Tree | None:
         """The weights as of now: losses swap them between calls. None if the layers hold them."""

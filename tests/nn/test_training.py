@@ -104,7 +104,8 @@ def test_a_frozen_agent_keeps_weights_and_moments_bit_for_bit(device, optimizer)
 
 
 def test_without_gradients_the_norms_are_zero():
-    assert marlx.clip_grad_norm_per_agent_(marlx.nn.Linear(3, 4, 2), 1.0).tolist() == [0, 0, 0]
+    with pytest.warns(UserWarning, match="module has no gradient to clip"):
+        assert marlx.clip_grad_norm_per_agent_(marlx.nn.Linear(3, 4, 2), 1.0).tolist() == [0, 0, 0]
 
 
 def test_bad_arguments_are_named():
@@ -118,8 +119,11 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=message):
             marlx.clip_grad_norm_per_agent_(module, 1.0)
-    with pytest.raises(ValueError, match="max_norm"):
-        marlx.clip_grad_norm_per_agent_(team, -1.0)
+    for max_norm in (-1.0, math.nan, "1", None):
+        with pytest.raises(ValueError, match="max_norm"):
+            marlx.clip_grad_norm_per_agent_(team, max_norm)
+    with pytest.raises(TypeError, match="loss: expected a torchrl loss, got Tensor"):
+        marlx.clip_grad_norm_per_agent_(team, 1.0, loss=torch.zeros(()))
     for scales in ([1, 1], [1, -1, 1], [1, math.nan, 1]):
         with pytest.raises(ValueError, match="scales: expected"):
             marlx.scale_agent_steps(optimizer, team, scales)

@@ -10,6 +10,7 @@ from torchrl import modules, objectives
 from torchrl.data import Bounded
 from torchrl.modules import ProbabilisticActor, QMixer, QValueModule, TanhNormal
 
+import marlx
 from marlx import _ops
 from marlx.torchrl import MultiAgentMLP
 
@@ -93,6 +94,11 @@ def batch(make_loss, device):
     return TensorDict(data, [ROWS]).to(device)
 
 
+def backward(loss, make_loss, device):
+    terms = loss(batch(make_loss, device))
+    sum(term.mean() for key, term in terms.items() if key.startswith("loss")).backward()
+
+
 def train(make_loss, kind, device, steps=3, **options):
     """The loss's parameters and targets after some updates."""
 
@@ -107,8 +113,7 @@ def train(make_loss, kind, device, steps=3, **options):
     optimizer = torch.optim.SGD(loss.parameters(), lr=0.05)
     start = tensors_of(loss)
     for _ in range(steps):
-        terms = loss(batch(make_loss, device))
-        sum(term.mean() for key, term in terms.items() if key.startswith("loss")).backward()
+        backward(loss, make_loss, device)
         optimizer.step()
         optimizer.zero_grad()
         if updater is not None:
@@ -153,3 +158,71 @@ def test_dropout_under_sac_is_seeded_and_differs_between_agents_and_critics(devi
         parameter.data[:] = parameter.data[0, 0].clone()
     values = loss._vmap_qnetworkN0(batch(sac, device), loss.qvalue_network_params)
     assert values["state_action_value"][:, 0].unique().numel() == 2 * AGENTS
+
+
+class Plain(marlx.nn.MLP):
+    def forward(self, *inputs):
+        return super().forward(torch.cat(inputs, -1))
+
+
+def with_gradients(make_loss, kind, device):
+    """The loss, its networks, and its parameters, each with the axis that holds its weight sets."""
+
+    def mlp(inputs, outputs, centralized=False, **_):
+        if kind == "roles":
+            return Plain(
+                AGENTS, inputs, outputs, [8], centralized=centralized, share_params=[0, 1, 0]
+            )
+        options = {"centralized": centralized, "share_params": kind == "shared", "num_cells": [8]}
+        return MultiAgentMLP(inputs, outputs, AGENTS, **options)
+
+    loss = make_loss(mlp).to(device)
+    objectives.SoftUpdate(loss, tau=0.3)
+    backward(loss, make_loss, device)
+    parameters = [
+        (p, axis)
+        for axis, params in enumerate([loss.actor_network_params, loss.qvalue_network_params])
+        for p in params.parameters()
+    ]
+    return loss, nn.ModuleList([loss.actor_network, loss.qvalue_network]), parameters
+
+
+@pytest.mark.parametrize(("kind", "sets"), [("own", 3), ("shared", 1), ("roles", 2)])
+@pytest.mark.parametrize("make_loss", [sac, td3])
+def test_clipping_and_step_scaling_reach_the_critics_copies(device, make_loss, kind, sets):
+    loss, networks, parameters = with_gradients(make_loss, kind, device)
+    scales, norms, expected = [0.5, 0.0, 1.0][:sets], [], []
+
+    def of_set(number, read):
+        return [
+            read(p) if kind == "shared" else read(p).select(axis, number) for p, axis in parameters
+        ]
+
+    for number, scale in enumerate(scales):
+        own = [nn.Parameter(values.clone()) for values in of_set(number, torch.detach)]
+        for parameter, grad in zip(own, of_set(number, lambda p: p.grad), strict=True):
+            parameter.grad = grad.clone()
+        norms.append(nn.utils.clip_grad_norm_(own, 0.01))
+        torch.optim.SGD(own, lr=scale, momentum=0.9, weight_decay=0.1).step()
+        expected.append(own)
+
+    optimizer = torch.optim.SGD(loss.parameters(), lr=1.0, momentum=0.9, weight_decay=0.1)
+    marlx.scale_agent_steps(optimizer, networks, scales, loss=loss)
+    assert_close(marlx.clip_grad_norm_per_agent_(networks, 0.01, loss=loss), torch.stack(norms))
+    optimizer.step()
+    assert_close([of_set(number, torch.detach) for number in range(sets)], expected)
+
+
+def test_the_critics_copies_are_not_skipped_in_silence(device):
+    loss, networks, _ = with_gradients(sac, "own", device)
+    optimizer = torch.optim.SGD(loss.parameters())
+    with pytest.warns(UserWarning, match=r"module\.1\.module has no gradient.*loss="):
+        marlx.clip_grad_norm_per_agent_(networks, 1.0)
+    with pytest.warns(UserWarning, match=r"does not train module\.1\.module.*loss="):
+        marlx.scale_agent_steps(optimizer, networks, [1, 1, 1])
+    with pytest.raises(ValueError, match=r"has none of it.*loss="):
+        marlx.scale_agent_steps(optimizer, networks[1], [1, 1, 1])
+    with pytest.raises(ValueError, match="pass its network, and it as loss="):
+        marlx.clip_grad_norm_per_agent_(loss, 1.0)
+    with pytest.raises(ValueError, match="loss: expected one that trains module"):
+        marlx.clip_grad_norm_per_agent_(marlx.nn.Linear(3, 2, 2), 1.0, loss=loss)

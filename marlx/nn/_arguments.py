@@ -1,0 +1,76 @@
+"""Checks of the modules' arguments, whose errors name what was expected and what came."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+def integer(name: str, value: Any) -> int:
+    """Returns the argument called ``name`` as an int."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}: expected an integer, got {value!r}")
+    return operator.index(value)
+
+
+def positive_integer(name: str, value: Any) -> int:
+    """Returns the argument called ``name`` as an int of at least 1."""
+    number = integer(name, value)
+    if number < 1:
+        raise ValueError(f"{name}: expected at least 1, got {number}")
+    return number
+
+
+def _one_per_agent(name: str, values: Iterable[Any], n_agents: int) -> list[Any]:
+    entries = list(values)
+    if len(entries) != n_agents:
+        raise ValueError(
+            f"{name}: expected one entry for each of {n_agents} agents, got {len(entries)}"
+        )
+    return entries
+
+
+def sizes_per_agent(name: str, sizes: int | Sequence[int], n_agents: int) -> tuple[int, ...]:
+    """Turns the argument called ``name``, one size or one per agent, into one per agent."""
+    n_agents = positive_integer("n_agents", n_agents)
+    if not isinstance(sizes, Iterable):
+        return (positive_integer(name, sizes),) * n_agents
+    entries = _one_per_agent(name, sizes, n_agents)
+    return tuple(positive_integer(f"{name}[{i}]", size) for i, size in enumerate(entries))
+
+
+def sets_per_agent(share_params: bool | Sequence[int], n_agents: int) -> tuple[int, ...]:
+    """Turns ``share_params`` into the weight set of each agent."""
+    if isinstance(share_params, bool):
+        return (0,) * n_agents if share_params else tuple(range(n_agents))
+    if not isinstance(share_params, Iterable):
+        raise TypeError(
+            f"share_params: expected a bool or a set number per agent, got {share_params!r}"
+        )
+    entries = _one_per_agent("share_params", share_params, n_agents)
+    sets = tuple(integer(f"share_params[{i}]", number) for i, number in enumerate(entries))
+    if set(sets) != set(range(len(set(sets)))):
+        raise ValueError(
+            f"share_params: expected set numbers that count from 0 without a gap, got {list(sets)}"
+        )
+    return sets
+
+
+def check_shape(name: object, value: Any, *shapes: tuple[int, ...]) -> None:
+    """Raises unless the argument called ``name`` is a tensor with one of ``shapes``."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    for shape in shapes:
+        if value.shape == shape:
+            return
+    expected = " or ".join(str(list(shape)) for shape in shapes)
+    raise ValueError(f"{name}: expected shape {expected}, got {list(value.shape)}")
+
+
+def check_agent_axis(position: int, x: Tensor, dim: int, n_agents: int) -> None:
+    shape = x.shape
+    if not -len(shape) <= dim < len(shape) or shape[dim] != n_agents:
+        raise ValueError(
+            f"input {position}: expected {n_agents} agents on axis {dim}, got shape {list(shape)}"
+        )
