@@ -1,68 +1,156 @@
-"""The environments that the recipes train on, and the keys under which they find the team's data.
+"""The environments that the recipes train on, by name.
 
-A recipe takes any torchrl environment with one batch dimension, these keys, bounded continuous
-actions and episodes that end.
+A recipe takes any torchrl environment with a batch dimension, the entries in `keys`, and episodes
+that end.
 """
 
 import contextlib
 import io
+import re
 import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.data import Composite
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical
 from torchrl.envs import EnvBase, MarlGroupMapType, StepCounter, VmasEnv
 
-OBSERVATION = ("agents", "observation")  # [envs, agents, features]
-ACTION = ("agents", "action")  # [envs, agents, actions]
-REWARD = ("agents", "reward")  # [envs, agents, 1]
-DONE = ("agents", "done")  # [envs, agents, 1], written by with_agent_done
-TERMINATED = ("agents", "terminated")
+from marlx.train.errors import Refusal, require
+from marlx.train.keys import ACTION, ALIVE, DONE, OBSERVATION, REWARD, TERMINATED
 
 EPISODE_STEPS = 100  # BenchMARL's limit for balance and most other VMAS tasks
+_OPPONENTS = {"adversary", "eve"}  # group names in VMAS and MPE
 
 
-def make_env(name: str, n_envs: int, *, n_agents: int | None = None, seed: int = 0) -> EnvBase:
-    """`n_envs` vectorised copies of `vmas/SCENARIO`; `n_agents=None` is the scenario's default."""
+def make_env(
+    name: str,
+    n_envs: int,
+    *,
+    n_agents: int | None = None,
+    seed: int = 0,
+    actions: str | None = None,
+    device: str = "cpu",
+    options: Mapping[str, Any] | None = None,
+) -> EnvBase:
+    """`n_envs` copies of `vmas/NAME` or `pettingzoo/NAME`, as one environment `[n_envs]`.
+
+    Args:
+        n_agents: the team's size, or None for the environment's own.
+        actions: "continuous" or "discrete", granted where the environment has both.
+        device: where VMAS simulates. PettingZoo runs on the CPU.
+        options: more arguments for the scenario or game.
+    """
+    family, _, task = name.partition("/")
+    if family == "vmas":
+        require("vmas", "train")
+        env = _vmas(task, n_envs, n_agents, seed, actions, device, dict(options or {}))
+    elif family == "pettingzoo":
+        for package in ("pettingzoo", "mpe2"):
+            require(package, "pettingzoo")
+        from marlx.train.games import Games, game_named
+
+        env = Games(game_named(task, n_agents, actions, dict(options or {})), n_envs, seed)
+    else:
+        raise Refusal(
+            f"unknown environment {name!r}; choose vmas/NAME or pettingzoo/NAME, "
+            "such as vmas/balance or pettingzoo/simple_spread"
+        )
+    if n_agents not in (None, team_size(env)):
+        raise Refusal(f"{name} has a team of {team_size(env)}, got {n_agents}")
+    return env
+
+
+def _vmas(
+    scenario: str,
+    n_envs: int,
+    n_agents: int | None,
+    seed: int,
+    actions: str | None,
+    device: str,
+    options: dict[str, Any],
+) -> EnvBase:
+    name = f"vmas/{scenario}"
     # VMAS imports gym, which prints a notice about its own retirement.
     with contextlib.redirect_stderr(io.StringIO()):
-        names = [f"vmas/{scenario}" for scenario in sorted(VmasEnv.available_envs)]
+        names = [f"vmas/{known}" for known in sorted(VmasEnv.available_envs)]
     if name not in names:
-        raise ValueError(f"unknown environment {name!r}; choose from {', '.join(names)}")
+        raise Refusal(f"unknown environment {name!r}; choose from {', '.join(names)}")
 
-    team = {} if n_agents is None else {"n_agents": n_agents}
+    request = " and ".join(
+        [f"a team of {n_agents}"] * (n_agents is not None) + [str(options)] * bool(options)
+    )
+    if n_agents is not None:
+        options["n_agents"] = n_agents
     try:
         with warnings.catch_warnings():
-            # A scenario with a fixed team only warns of n_agents: the count is checked below.
-            warnings.filterwarnings("ignore", "Scenario kwargs")
+            # Scenarios only warn of arguments that they ignore. The caller checks n_agents.
+            warnings.filterwarnings("error", "Scenario kwargs")
+            warnings.filterwarnings("ignore", r"Scenario kwargs: {'n_agents': \d+}")
             # With no room for the agents, VMAS warns and goes on searching for ever.
             warnings.filterwarnings("error", "It is taking many iterations to spawn")
             env = VmasEnv(
-                name.removeprefix("vmas/"),
+                scenario,
                 num_envs=n_envs,
                 seed=seed,
+                device=device,
+                continuous_actions=actions != "discrete",
                 group_map=MarlGroupMapType.ALL_IN_ONE_GROUP,
-                **team,
+                **options,
             )
     except UserWarning as error:
-        raise ValueError(f"{name} has no room for a team of {n_agents}") from error
-    except (AssertionError, ValueError) as error:  # how scenarios refuse their arguments
+        fault = "has no room for" if "spawn" in str(error) else "does not take"
+        raise Refusal(f"{name} {fault} {request}") from error
+    except (AssertionError, TypeError, ValueError) as error:  # how scenarios refuse arguments
         reason = f": {error}" if str(error) else ""
-        raise ValueError(f"{name} refuses a team of {n_agents}{reason}") from error
+        raise Refusal(f"{name} refuses {request or 'to start'}{reason}") from error
 
-    if n_agents not in (None, env.n_agents):
-        raise ValueError(f"{name} has a team of {env.n_agents}, got {n_agents}")
     if env.het_specs or isinstance(env.observation_spec[OBSERVATION], Composite):
-        raise ValueError(
-            f"{name} does not fit: the recipes need the same flat observation and the same "
-            "actions for all agents"
+        raise Refusal(
+            f"{name} does not fit: on VMAS the recipes need the same flat observation and the "
+            "same actions for all agents"
         )
     # VMAS's own max_steps would report the time limit as a termination, and stop bootstrapping.
     return env.append_transform(StepCounter(EPISODE_STEPS))
 
 
+def team_size(env: EnvBase) -> int:
+    return env.observation_spec[OBSERVATION].shape[env.ndim]
+
+
+def action_kind(env: EnvBase) -> str:
+    """Whether each agent's action is "continuous" (a bounded vector) or "discrete" (one choice)."""
+    spec = env.full_action_spec_unbatched[ACTION]
+    if isinstance(spec, Categorical) and not isinstance(spec, MultiCategorical) and spec.ndim == 1:
+        return "discrete"
+    is_vector = isinstance(spec, Bounded) and spec.dtype.is_floating_point and spec.ndim == 2
+    if is_vector and (spec.space.high - spec.space.low).isfinite().all():
+        return "continuous"
+    raise Refusal(
+        "each agent's action must be a bounded vector or one discrete choice, "
+        f"got {type(spec).__name__} of shape {list(spec.shape)}"
+    )
+
+
+def groups_of(env: EnvBase) -> dict[str, list[int]]:
+    """The agents' indices by kind: `archer_0` and `archer_1` are the group `archer`."""
+    groups = defaultdict(list)
+    for index, name in enumerate(getattr(env, "agent_names", [])):
+        groups[re.sub(r"[_ ]?\d+$", "", name)].append(index)
+    return dict(groups)
+
+
+def has_opponents(env: EnvBase) -> bool:
+    return not _OPPONENTS.isdisjoint(groups_of(env))
+
+
 def with_agent_done(batch: TensorDictBase) -> TensorDictBase:
-    """Give each agent the team's done flags: torchrl's losses want them shaped like the reward."""
+    """Give each agent done flags shaped like its reward, as torchrl's losses want them.
+
+    They are the team's, and are also set once the agent has left the episode.
+    """
     after = batch["next"]
     for key in (DONE, TERMINATED):
-        after[key] = after[key[-1]].unsqueeze(-1).expand_as(after[REWARD])
+        flag = after[key[-1]].unsqueeze(-1).expand_as(after[REWARD])
+        after[key] = flag | ~after[ALIVE] if ALIVE in after.keys(True) else flag
     return batch

@@ -1,99 +1,106 @@
 """MAPPO: PPO for a team whose agents act alone and whose critics see every observation."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from torch import nn
 from torchrl.envs import EnvBase
-from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss, ValueEstimators
 
-from marlx.train.collection import make_collector
-from marlx.train.envs import ACTION, DONE, OBSERVATION, REWARD, TERMINATED
-from marlx.train.monitor import monitored
-from marlx.train.networks import VALUE, make_critic, make_policy, prepared_for
+from marlx.train.collection import make_collector, rows_of
+from marlx.train.config import BaseConfig, setting
+from marlx.train.envs import action_kind
+from marlx.train.errors import Refusal
+from marlx.train.keys import ACTION, ALIVE, DONE, OBSERVATION, REWARD, TERMINATED, VALUE
+from marlx.train.learner import Learner
+from marlx.train.networks import make_critic
+from marlx.train.run import Run
+from marlx.train.workers import MakeEnv
+
+_CRITIC_INPUTS = 2**23  # numbers in one call on a whole batch; bounds the memory that images take
 
 
-@dataclass(frozen=True)
-class Config:
-    """A frame is one step of one environment, for the whole team."""
+@dataclass(frozen=True, kw_only=True)
+class Config(BaseConfig):
+    centralized: ClassVar[bool] = True
+    unvectorised: ClassVar[dict[str, Any]] = {
+        "frames": 200_000,
+        "n_envs": 8,
+        "steps": 250,
+        "minibatch_frames": 400,
+        "eval_episodes": 16,
+        "eval_frames": 10_000,
+    }
 
-    frames: int = 480_000  # rounded up to whole batches
-    seed: int = 0
-    nets: str = "marlx"
-    model: str = "mlp"
-    hidden: int = 128
+    frames: int = 480_000
     n_envs: int = 200
-    steps: int = 60  # a batch is n_envs x steps frames
-    chunk_steps: int = 10  # how far gradients flow back through a recurrent policy
-    epochs: int = 10
+    steps: int = 60
     minibatch_frames: int = 600
-    lr: float = 1e-3
     max_grad_norm: float = 1.0
-    clip_epsilon: float = 0.2
-    entropy_coeff: float = 1e-4
-    gamma: float = 0.99
-    lmbda: float = 0.9
-    eval_episodes: int = 100
+    epochs: int = setting(10, "passes over each batch")
+    clip_epsilon: float = setting(0.2, "PPO's clip on the probability ratio", high=0.99)
+    entropy_coeff: float = setting(1e-4, "weight of the entropy bonus", low=0)
+    lmbda: float = setting(0.9, "GAE's lambda", low=0, high=1)
 
-    def __post_init__(self) -> None:
-        if self.steps % self.chunk_steps or self.minibatch_frames % self.chunk_steps:
-            raise ValueError(
-                f"chunk_steps must divide steps ({self.steps}) and minibatch_frames "
-                f"({self.minibatch_frames}), got {self.chunk_steps}"
-            )
+    def check(self, env: EnvBase) -> None:
+        super().check(env)
+        # torchrl reads a discrete entropy back to test it, which a graph cannot do.
+        if self.cuda_graph and self.entropy_coeff and action_kind(env) == "discrete":
+            raise Refusal("cuda_graph with discrete actions needs entropy_coeff 0")
 
 
-def train(make_env: Callable[[int], EnvBase], out: Path, config: Config) -> ProbabilisticActor:
-    """Train on `make_env(n_envs)`, write the metrics and the policy to `out`, return the policy."""
-    torch.manual_seed(config.seed)
-    env = make_env(config.n_envs)
-    policy = make_policy(env, model=config.model, nets=config.nets, hidden=config.hidden)
-    critic = make_critic(env, [OBSERVATION], nets=config.nets, hidden=config.hidden)
+def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) -> nn.Module:
+    """Train on `make_env(n_envs)`, write the run to `out`, and return the policy."""
+    with Run(make_env, out, config, resume) as run:
+        env = run.make_env(config.n_envs)
+        policy = config.make_policy(env)
+        loss = make_loss(env, policy, config)
+        learner = Learner(loss, config)
+        collector = make_collector(env, policy, steps=config.steps)
+        keys = [*policy.in_keys, *policy.log_prob_keys, ACTION, "advantage", "value_target"]
 
-    loss = ClipPPOLoss(
-        policy,
-        critic,
-        clip_epsilon=config.clip_epsilon,
-        entropy_coeff=config.entropy_coeff,
-        normalize_advantage=True,
-        normalize_advantage_exclude_dims=(-2,),  # each agent on its own scale
-    )
-    loss.set_keys(action=ACTION, reward=REWARD, value=VALUE, done=DONE, terminated=TERMINATED)
-    loss.make_value_estimator(ValueEstimators.GAE, gamma=config.gamma, lmbda=config.lmbda)
-    optimizer = torch.optim.Adam(loss.parameters(), config.lr, fused=True)
-
-    collector = make_collector(env, policy, steps=config.steps, frames=config.frames)
-    chunk_steps = 1 if config.model == "mlp" else config.chunk_steps
-    buffer = ReplayBuffer(
-        storage=LazyTensorStorage(config.n_envs * config.steps // chunk_steps),
-        sampler=SamplerWithoutReplacement(),
-        batch_size=config.minibatch_frames // chunk_steps,
-    )
-    eval_env = prepared_for(policy, make_env(config.eval_episodes))
-
-    for batch in monitored(collector, policy, eval_env, out):
-        with torch.no_grad():
-            loss.value_estimator(batch)
-        buffer.extend(_chunks(batch, policy, chunk_steps))  # replaces the previous batch
-        for _ in range(config.epochs):
-            for minibatch in buffer:
-                terms = loss(minibatch)  # runs the policy in torchrl's recurrent mode
-                optimizer.zero_grad()
-                (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
-                torch.nn.utils.clip_grad_norm_(loss.parameters(), config.max_grad_norm)
-                optimizer.step()
-    collector.shutdown()
+        for batch in run.monitored(collector, policy, learner=learner):
+            rows = rows_of(with_advantages(batch, loss), keys, config)
+            size = min(config.minibatch_rows, len(rows))
+            for _ in range(config.epochs):
+                shuffled = rows[torch.randperm(len(rows))[: len(rows) // size * size]]
+                for minibatch in shuffled.split(size):
+                    learner.update(minibatch)
     return policy
 
 
-def _chunks(batch: TensorDictBase, policy: ProbabilisticActor, steps: int) -> TensorDictBase:
-    """What the loss reads of a batch `[envs, time]`, cut into `[chunks, steps]`.
+def make_loss(env: EnvBase, policy: nn.Module, config: Config) -> ClipPPOLoss:
+    loss = ClipPPOLoss(
+        policy,
+        make_critic(env, [OBSERVATION], centralized=config.centralized, **config.team),
+        clip_epsilon=config.clip_epsilon,
+        entropy_bonus=config.entropy_coeff > 0,
+        entropy_coeff=config.entropy_coeff,
+        reduction="none",
+        # Each of these two saves time in every update.
+        functional=False,
+        log_explained_variance=False,
+    )
+    loss.set_keys(action=ACTION, reward=REWARD, value=VALUE, done=DONE, terminated=TERMINATED)
+    loss.make_value_estimator(ValueEstimators.GAE, gamma=config.gamma, lmbda=config.lmbda)
+    return loss
 
-    A recurrent policy's inputs include the state it acted from, so a chunk may start anywhere.
-    """
-    keys = [*policy.in_keys, *policy.log_prob_keys, ACTION, "advantage", "value_target"]
-    return batch.select(*keys).reshape(-1, steps)
+
+@torch.no_grad()
+def with_advantages(batch: TensorDictBase, loss: ClipPPOLoss) -> TensorDictBase:
+    """`batch` as `[envs, steps]`, with each agent's advantages standardised over its own life."""
+    batch = batch.reshape(-1, batch.shape[-1])
+    parts = batch.chunk(min(len(batch), math.ceil(batch[OBSERVATION].numel() / _CRITIC_INPUTS)))
+    parts = [loss.value_estimator(part) for part in parts]
+    batch["value_target"] = torch.cat([part["value_target"] for part in parts])
+    advantage = torch.cat([part["advantage"] for part in parts])
+
+    alive = batch.get(ALIVE, torch.ones_like(advantage))
+    share = alive / alive.sum((0, 1)).clamp(min=1)
+    advantage = advantage - (advantage * share).sum((0, 1))
+    batch["advantage"] = advantage / (advantage.square() * share).sum((0, 1)).sqrt().clamp(min=1e-6)
+    return batch

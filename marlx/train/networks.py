@@ -1,105 +1,220 @@
-"""The policy and the critics. Every agent has weights of its own in each."""
+"""Policies, critics and the mixer, built to fit an environment and on its device.
+
+All take `nets` ("marlx" or "torchrl": whose MLP and CNN), `hidden` and `share_params`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torchrl.modules
 from tensordict import NestedKey
-from tensordict.nn import (
-    NormalParamExtractor,
-    TensorDictModule,
-    TensorDictModuleBase,
-    TensorDictSequential,
-)
-from torch import nn
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, InitTracker
-from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.modules import (
+    EGreedyModule,
+    MaskedCategorical,
+    ProbabilisticActor,
+    QMixer,
+    QValueModule,
+    TanhNormal,
+)
 
-from marlx.torchrl import MultiAgentGRUModule, MultiAgentLSTMModule, MultiAgentMLP
-from marlx.train.envs import ACTION, OBSERVATION
+import marlx.torchrl
+from marlx.train.envs import action_kind, team_size
+from marlx.train.errors import Refusal
+from marlx.train.keys import (
+    ACTION,
+    ACTION_MASK,
+    ACTION_VALUE,
+    ALIVE,
+    OBSERVATION,
+    TEAM_VALUE,
+    VALUE,
+)
 
-VALUE = ("agents", "value")  # [*batch, agents, 1]
+LIBRARIES = {"marlx": marlx.torchrl, "torchrl": torchrl.modules}
+_RNNS = {"lstm": marlx.torchrl.MultiAgentLSTMModule, "gru": marlx.torchrl.MultiAgentGRUModule}
+MODELS = ("mlp", *_RNNS)
 _FEATURES = ("agents", "features")
-_DISTRIBUTION = {"loc": ("agents", "loc"), "scale": ("agents", "scale")}
-
-_MLPS = {"marlx": MultiAgentMLP, "torchrl": torchrl.modules.MultiAgentMLP}
-_RNNS = {"lstm": MultiAgentLSTMModule, "gru": MultiAgentGRUModule}
+_LAST_IMAGE_SIDE = 8  # convolutions halve an image until it is no larger
+_MIXER_WIDTH = 32  # as in the QMIX paper
 
 
-def make_policy(
-    env: EnvBase, *, model: str = "mlp", nets: str = "marlx", hidden: int = 128
-) -> ProbabilisticActor:
-    """Each agent acts on its own observation. An LSTM or GRU replaces the first hidden layer."""
-    check_networks(model, nets)
-    n_agents, n_inputs = env.observation_spec[OBSERVATION].shape[-2:]
-    actions = env.full_action_spec_unbatched[ACTION]
-
-    def head(in_key: NestedKey, n_inputs: int, depth: int) -> TensorDictModule:
-        mlp = _mlp(nets, n_agents, n_inputs, 2 * actions.shape[-1], [hidden] * depth)
-        layers = nn.Sequential(mlp, NormalParamExtractor())
-        return TensorDictModule(layers, [in_key], list(_DISTRIBUTION.values()))
-
-    stages: list[TensorDictModuleBase]
-    if model == "mlp":
-        stages = [head(OBSERVATION, n_inputs, depth=2)]
+def make_policy(env: EnvBase, *, model: str = "mlp", **team: Any) -> ProbabilisticActor:
+    """Each agent draws an action given its own observation: a squashed normal, or a choice."""
+    build = _Builder(env, **team)
+    spec = env.full_action_spec_unbatched[ACTION]
+    keys: dict[str, NestedKey]
+    distribution: type[torch.distributions.Distribution]
+    if action_kind(env) == "continuous":
+        keys = {"loc": ("agents", "loc"), "scale": ("agents", "scale")}
+        stages = build.agents(model, 2 * spec.shape[-1], [*keys.values()], NormalParamExtractor())
+        distribution, bounds = TanhNormal, {"low": spec.space.low, "high": spec.space.high}
     else:
-        rnn = _RNNS[model](
-            n_inputs, hidden, n_agents=n_agents, in_key=OBSERVATION, out_key=_FEATURES
-        )
-        stages = [rnn, head(_FEATURES, hidden, depth=1)]
+        keys = {"logits": ("agents", "logits")}
+        stages = build.agents(model, spec.space.n, [*keys.values()])
+        distribution, bounds = torch.distributions.Categorical, {}
+        if _has(env, ACTION_MASK):
+            distribution, keys["mask"] = MaskedCategorical, ACTION_MASK
     return ProbabilisticActor(
         TensorDictSequential(*stages),
-        in_keys=_DISTRIBUTION,
+        in_keys=keys,
         out_keys=[ACTION],
         spec=env.full_action_spec_unbatched,
-        distribution_class=TanhNormal,
-        distribution_kwargs={"low": actions.space.low, "high": actions.space.high},
+        distribution_class=distribution,
+        distribution_kwargs=bounds,
         return_log_prob=True,
     )
+
+
+def make_q_policy(env: EnvBase, *, model: str = "mlp", **team: Any) -> TensorDictSequential:
+    """Each agent values its actions given its own observation, and takes the best legal one."""
+    n_actions = env.full_action_spec_unbatched[ACTION].space.n
+    greedy = QValueModule(
+        "categorical",
+        action_value_key=ACTION_VALUE,
+        action_mask_key=ACTION_MASK if _has(env, ACTION_MASK) else None,
+        out_keys=[ACTION, ACTION_VALUE, VALUE],
+    )
+    stages = _Builder(env, **team).agents(model, n_actions, [ACTION_VALUE])
+    return TensorDictSequential(*stages, greedy)
+
+
+def epsilon_greedy(
+    env: EnvBase, start: float, end: float | None = None, steps: int = 1
+) -> EGreedyModule:
+    """Follows a Q policy. Its chance of a random action reaches `end` after `steps` `step()`s."""
+    return EGreedyModule(
+        env.full_action_spec_unbatched,
+        float(start),
+        float(start if end is None else end),
+        steps,
+        action_key=ACTION,
+        action_mask_key=ACTION_MASK if _has(env, ACTION_MASK) else None,
+        device=env.device,
+    )
+
+
+def make_critic(
+    env: EnvBase, in_keys: list[NestedKey], *, centralized: bool = True, **team: Any
+) -> TensorDictModule:
+    """Each agent's value, from `in_keys`: observations, and actions for a Q.
+
+    A centralized critic reads those of the whole team.
+    """
+    build = _Builder(env, **team)
+    stages, seen, n_inputs = build.eyes(("agents", "critic_sight"))
+    sample = env.fake_tensordict()
+    n_inputs += sum(sample[key].shape[-1] for key in in_keys if key != OBSERVATION)
+    mlp = build.mlp(n_inputs, 1, depth=2, centralized=centralized)
+    head = TensorDictModule(mlp, [seen if key == OBSERVATION else key for key in in_keys], [VALUE])
+    return TensorDictSequential(*stages, head) if stages else head
+
+
+def make_mixer(env: EnvBase, **team: Any) -> TensorDictSequential:
+    """QMIX's team value: monotonic in the living agents' values, given every observation."""
+    stages, seen, n_inputs = _Builder(env, **team).eyes(("agents", "mixer_sight"))
+    values: NestedKey = VALUE
+    if _has(env, ALIVE):
+        values = ("agents", "living_value")
+        stages.append(TensorDictModule(torch.mul, [VALUE, ALIVE], [values]))
+    mixer = QMixer((team_size(env), n_inputs), _MIXER_WIDTH, team_size(env), env.device)
+    return TensorDictSequential(*stages, TensorDictModule(mixer, [values, seen], [TEAM_VALUE]))
 
 
 def prepared_for(policy: nn.Module, env: EnvBase) -> EnvBase:
     """`env`, marking episode starts and carrying the policy's recurrent state, if it has any."""
     env = env.append_transform(InitTracker())
     for module in policy.modules():
-        if isinstance(module, (MultiAgentLSTMModule, MultiAgentGRUModule)):
+        if isinstance(module, tuple(_RNNS.values())):
             env = env.append_transform(module.make_tensordict_primer())
     return env
 
 
-def make_critic(
-    env: EnvBase, in_keys: list[NestedKey], *, nets: str = "marlx", hidden: int = 128
-) -> TensorDictModule:
-    """Each agent's value, from the whole team's `in_keys`: observations, and actions for a Q."""
-    sample = env.fake_tensordict()
-    n_agents, n_inputs = torch.cat([sample[key] for key in in_keys], -1).shape[-2:]
-    mlp = _mlp(nets, n_agents, n_inputs, 1, [hidden, hidden], centralized=True)
-    return TensorDictModule(mlp, in_keys, [VALUE])
-
-
 def check_networks(model: str, nets: str) -> None:
-    """Raise ValueError unless the library `nets` has the architecture `model`."""
-    if nets not in _MLPS:
-        raise ValueError(f"nets must be one of {', '.join(_MLPS)}, got {nets!r}")
-    if model != "mlp" and model not in _RNNS:
-        raise ValueError(f"model must be one of mlp, {', '.join(_RNNS)}, got {model!r}")
+    """Refuse unless the library `nets` has the architecture `model`."""
+    if nets not in LIBRARIES:
+        raise Refusal(f"nets must be one of {', '.join(LIBRARIES)}, got {nets!r}")
+    if model not in MODELS:
+        raise Refusal(f"model must be one of {', '.join(MODELS)}, got {model!r}")
     if model != "mlp" and nets == "torchrl":
-        raise ValueError(f"torchrl has no multi-agent {model}: choose nets marlx or model mlp")
+        raise Refusal(f"torchrl has no multi-agent {model}: choose nets marlx or model mlp")
 
 
-def _mlp(
-    nets: str,
-    n_agents: int,
-    n_inputs: int,
-    n_outputs: int,
-    widths: list[int],
-    *,
-    centralized: bool = False,
-) -> nn.Module:
-    return _MLPS[nets](
-        n_inputs,
-        n_outputs,
-        n_agents,
-        centralized=centralized,
-        share_params=False,
-        num_cells=widths,
-        activation_class=nn.Tanh,
-    )
+def _has(env: EnvBase, key: NestedKey) -> bool:
+    return key in env.observation_spec.keys(True)
+
+
+class _Pixels(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images / 255 if images.dtype == torch.uint8 else images
+
+
+@dataclass
+class _Builder:
+    env: EnvBase
+    nets: str = "marlx"
+    hidden: int = 128
+    share_params: bool = False
+
+    def agents(
+        self, model: str, n_outputs: int, out_keys: list[NestedKey], *after: nn.Module
+    ) -> list[Any]:
+        """Two hidden layers from each agent's observation; an LSTM or GRU replaces the first."""
+        check_networks(model, self.nets)
+        stages, key, n_inputs = self.eyes(("agents", "sight"))
+        if model != "mlp":
+            keys: dict[str, Any] = {"in_key": key, "out_key": _FEATURES}
+            stages.append(_RNNS[model](n_inputs, self.hidden, **keys, **self._team()))
+            key, n_inputs = _FEATURES, self.hidden
+        mlp = self.mlp(n_inputs, n_outputs, depth=2 if model == "mlp" else 1)
+        return [*stages, TensorDictModule(nn.Sequential(mlp, *after), [key], out_keys)]
+
+    def eyes(self, out_key: NestedKey) -> tuple[list[Any], NestedKey, int]:
+        """The stages that make each agent's observation a vector, and that vector's key and size."""
+        shape = self.env.observation_spec[OBSERVATION].shape[self.env.ndim + 1 :]
+        if len(shape) == 1:
+            return [], OBSERVATION, shape[0]
+        if len(shape) != 3:
+            raise Refusal(
+                f"each agent's observation must be [features] or [C, H, W], got {list(shape)}"
+            )
+        channels, height, width = shape
+        strides = []
+        while max(height, width) > _LAST_IMAGE_SIDE:
+            height, width = (height + 1) // 2, (width + 1) // 2
+            strides.append(2)
+        strides = strides or [1]
+        widths = [16] + [32] * (len(strides) - 1)
+        convolutions = LIBRARIES[self.nets].MultiAgentConvNet(
+            in_features=channels,
+            num_cells=widths,
+            kernel_sizes=3,
+            strides=strides,
+            paddings=1,
+            activation_class=nn.ReLU,
+            centralized=False,
+            **self._team(),
+        )
+        linear = self.mlp(widths[-1] * height * width, self.hidden, depth=0)
+        layers = nn.Sequential(_Pixels(), convolutions, linear, nn.Tanh())
+        return [TensorDictModule(layers, [OBSERVATION], [out_key])], out_key, self.hidden
+
+    def mlp(
+        self, n_inputs: int, n_outputs: int, depth: int, centralized: bool = False
+    ) -> nn.Module:
+        return LIBRARIES[self.nets].MultiAgentMLP(
+            n_inputs,
+            n_outputs,
+            centralized=centralized,
+            depth=depth,
+            num_cells=[self.hidden] * depth,
+            activation_class=nn.Tanh,
+            **self._team(),
+        )
+
+    def _team(self) -> dict[str, Any]:
+        n_agents = team_size(self.env)
+        return {"n_agents": n_agents, "share_params": self.share_params, "device": self.env.device}

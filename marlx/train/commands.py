@@ -1,0 +1,229 @@
+"""`marlx train RECIPE` and `marlx eval`: from flags to a config, an environment and a directory."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from marlx.train import envs, storage
+from marlx.train.checkpoint import CHECKPOINT_FILE, check_continues, load_policy, read_checkpoint
+from marlx.train.cli import RECIPES, Parser, load_recipe
+from marlx.train.config import BaseConfig, settings_of
+from marlx.train.errors import Refusal
+from marlx.train.evaluation import episode_returns
+from marlx.train.metrics import CURVE_FILE, METRICS_FILE, Metrics, draw_curve
+from marlx.train.networks import prepared_for
+from marlx.train.run import CONFIG_FILE, POLICY_FILE, check_unused
+from marlx.train.workers import MakeEnv, start_envs
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What `config.json` holds beside the config."""
+
+    recipe: str
+    env: str = "vmas/balance"
+    agents: int | None = None
+    actions: str | None = None
+    env_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def make_env(self, config: BaseConfig) -> MakeEnv:
+        return partial(
+            envs.make_env,
+            self.env,
+            n_agents=self.agents,
+            seed=config.seed,
+            actions=self.actions,
+            device="cpu" if config.workers else config.device,
+            options=self.env_args,
+        )
+
+
+def train(name: str, argv: Sequence[str]) -> None:
+    recipe = load_recipe(name)
+    flags = vars(_train_parser(name, recipe.Config).parse_args(argv))
+    out, resume = flags.pop("out", None), flags.pop("resume", False)
+    if "env_args" in flags:
+        flags["env_args"] = dict(flags["env_args"])
+    about = {f.name: flags.pop(f.name) for f in dataclasses.fields(Task) if f.name in flags}
+
+    # Whatever can be refused is refused here, before anything is written.
+    try:
+        if resume:
+            if out is None:
+                raise Refusal("--resume needs the run's directory: add --out DIR")
+            task, config = _continued(out, recipe.Config, {"recipe": name} | about, flags)
+        else:
+            task, config = _new(Task(name, **about), recipe.Config, flags)
+        with closing(task.make_env(config)(1)) as env:
+            config.check(env)
+            n_agents, actions = envs.team_size(env), envs.action_kind(env)
+        if task.actions not in (None, actions):
+            raise Refusal(f"{task.env} has only {actions} actions, got {task.actions}")
+        if not resume:
+            out = out or _new_directory(f"{name}-{Path(task.env).name}")
+            check_unused(out, CONFIG_FILE)
+            out.mkdir(parents=True, exist_ok=True)
+        with storage.replacing(out / CONFIG_FILE) as file:
+            settings = dataclasses.asdict(task) | dataclasses.asdict(config)
+            file.write(f"{json.dumps(settings, indent=2)}\n".encode())
+    except OSError as error:
+        raise Refusal(
+            f"cannot write the run to {error.filename}: {error.strerror}; choose another --out"
+        ) from error
+
+    title = f"{name} on {task.env} with {n_agents} agents"
+    print(f"{'Resuming' if resume else 'Training'} {title}, into {out}", flush=True)
+    try:
+        recipe.train(task.make_env(config), out, config, resume)
+    except KeyboardInterrupt:
+        if (out / CHECKPOINT_FILE).exists():
+            print(f"To continue: marlx train {name} --out {out} --resume", flush=True)
+            draw_curve(out, title)
+        raise
+    draw_curve(out, title)
+    print(f"Wrote {METRICS_FILE}, {CURVE_FILE}, {POLICY_FILE} and {CHECKPOINT_FILE} to {out}")
+
+
+def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[Task, BaseConfig]:
+    if task.agents is not None and task.agents < 1:
+        raise Refusal(f"agents must be above 0, got {task.agents}")
+    if len(config.actions) == 1:
+        task = dataclasses.replace(task, actions=config.actions[0])
+    defaults = dict(config.unvectorised) if task.env.startswith("pettingzoo/") else {}
+    if flags.get("workers", 0) > 0:
+        n_envs = defaults.get("n_envs", config.n_envs)
+        defaults["n_envs"] = math.ceil(n_envs / flags["workers"]) * flags["workers"]
+    return task, config(**(defaults | flags))
+
+
+def _continued(
+    out: Path, config_class: type[BaseConfig], about: dict[str, Any], flags: dict[str, Any]
+) -> tuple[Task, BaseConfig]:
+    task, saved = _read_task(out), read_checkpoint(out)
+    Metrics(out, resume=True).close()  # refuses a run that is still going
+    for name, value in about.items():
+        if value != (before := getattr(task, name)):
+            raise Refusal(f"{name} was {before} and cannot change on resuming, got {value}")
+    config = _config_of(config_class, saved["config"] | flags)
+    check_continues(saved, config)
+    if saved["rows"] and saved["frames"] >= config.frames:
+        print(f"The run has its {saved['frames']} frames: give a larger --frames to go on")
+    return task, config
+
+
+def evaluate(argv: Sequence[str]) -> None:
+    parser = Parser(prog="marlx eval", description="Play a run's checkpoint, without exploration.")
+    flag = parser.add_argument
+    flag("out", type=Path, metavar="DIR", help="the run's directory")
+    flag("--episodes", type=int, metavar="N", help="default: as in the run's evaluations")
+    flag("--seed", type=int, default=0, metavar="N", help="for the simulator; default: 0")
+    flag("--workers", type=int, default=0, metavar="N", help="processes that step the episodes")
+    flag("--device", default="cpu", help="default: cpu")
+    args = parser.parse_args(argv)
+
+    task, saved = _read_task(args.out), read_checkpoint(args.out)
+    episodes = saved["config"]["eval_episodes"] if args.episodes is None else args.episodes
+    now = {"seed": args.seed, "device": args.device, "eval_episodes": episodes}
+    now |= {"workers": args.workers, "n_envs": max(args.workers, 1), "cuda_graph": False}
+    config = _config_of(load_recipe(task.recipe).Config, saved["config"] | now)
+    make_env = task.make_env(config)
+    with closing(make_env(1)) as env:
+        groups = envs.groups_of(env)
+    place = {"seed": args.seed, "workers": args.workers, "device": args.device}
+    with closing(start_envs(make_env, episodes, **place)) as env:
+        policy = config.make_policy(env)
+        load_policy(policy, saved)
+        returns = episode_returns(policy, prepared_for(policy, env))[:episodes]
+
+    print(f"{task.recipe} on {task.env} after {saved['frames']} frames, {episodes} episodes")
+    parts = {f"return of {name}": returns[:, agents] for name, agents in groups.items()}
+    for name, part in ({"return": returns} | (parts if len(parts) > 1 else {})).items():
+        each = part.mean(1)
+        print(
+            f"{name}: mean {each.mean():.3f}, standard deviation {each.std(correction=0):.3f}, "
+            f"from {each.min():.3f} to {each.max():.3f}"
+        )
+
+
+def _read_task(out: Path) -> Task:
+    path = out / CONFIG_FILE
+    if not path.is_file():
+        raise Refusal(f"{out} holds no run of marlx train: {CONFIG_FILE} is missing")
+    if not (out / CHECKPOINT_FILE).exists():
+        raise Refusal(f"{out} holds no checkpoint: {CHECKPOINT_FILE} is missing")
+    try:
+        settings = json.loads(path.read_text())
+        task = Task(**{field.name: settings[field.name] for field in dataclasses.fields(Task)})
+    except (KeyError, TypeError, ValueError) as error:
+        raise Refusal(f"{path} is damaged: {error!r}") from error
+    if task.recipe not in RECIPES:
+        raise Refusal(f"{path} is damaged: it names the recipe {task.recipe!r}")
+    return task
+
+
+def _config_of(config: type[BaseConfig], values: dict[str, Any]) -> BaseConfig:
+    if unknown := values.keys() - settings_of(config).keys():
+        raise Refusal(f"the checkpoint has settings that its recipe lacks: {sorted(unknown)}")
+    return config(**values)
+
+
+def _new_directory(name: str) -> Path:
+    """Create `runs/NAME-N` for the first free N; runs started together get one each."""
+    Path("runs").mkdir(exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        path = Path("runs", f"{name}-{next(numbers)}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        return path
+
+
+def _env_arg(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=JSON, such as max_cycles=50 or mode='\"easy\"', got {text!r}"
+        ) from None
+
+
+def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
+    # Flags that are not given stay out of the result: a resumed run has its own defaults.
+    parser = Parser(
+        prog=f"marlx train {name}",
+        description=RECIPES[name],
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    flag = parser.add_argument
+    flag("--env", metavar="NAME", help=f"vmas/NAME or pettingzoo/NAME; default: {Task.env}")
+    flag("--agents", type=int, metavar="N", help="default: the environment's own")
+    if len(config.actions) > 1:
+        flag("--actions", choices=config.actions, help="default: the environment's own")
+    each = {"dest": "env_args", "action": "append", "type": _env_arg}
+    flag("--env-arg", **each, metavar="NAME=JSON", help="for the environment; may be repeated")
+    flag("--out", type=Path, metavar="DIR", help="default: a new directory under runs/")
+    flag("--resume", action="store_true", help="continue the run in --out, with its settings")
+
+    types = get_type_hints(config)
+    for field, setting in settings_of(config).items():
+        option, text = f"--{field.replace('_', '-')}", setting.help.replace("%", "%%")
+        if types[field] is bool:
+            flag(option, action="store_true", help=text)
+            continue
+        text += f"; default: {getattr(config, field)!r}"
+        if field in config.unvectorised:
+            text += f", on PettingZoo {config.unvectorised[field]}"
+        kind = types[field] if types[field] in (int, float) else str
+        flag(option, type=kind, metavar={int: "N", float: "X", str: "NAME"}[kind], help=text)
+    return parser

@@ -1,0 +1,142 @@
+"""The settings that all recipes share. Every field of a recipe's `Config` is also a flag."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torchrl.envs import EnvBase
+
+from marlx.train import envs, networks
+from marlx.train.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A field's meaning and range. Without `low`, a number must be above zero."""
+
+    help: str = ""
+    low: float | None = None
+    high: float | None = None
+    may_change: bool = False  # when a run is resumed
+
+    def check(self, name: str, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return
+        above = value > 0 if self.low is None else value >= self.low
+        if not (above and value < math.inf and (self.high is None or value <= self.high)):
+            expected = "above 0" if self.low is None else f"at least {self.low}"
+            limit = "" if self.high is None else f" and at most {self.high}"
+            raise Refusal(f"{name} must be {expected}{limit}, got {value}")
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """A dataclass field with a `Setting`. A subclass that only changes the default keeps it."""
+    return dataclasses.field(default=default, metadata={"setting": Setting(help, **rules)})
+
+
+def settings_of(config: type["BaseConfig"]) -> dict[str, Setting]:
+    found = {field.name: Setting() for field in dataclasses.fields(config)}
+    for base in filter(dataclasses.is_dataclass, reversed(config.__mro__)):
+        found |= {f.name: f.metadata["setting"] for f in dataclasses.fields(base) if f.metadata}
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseConfig:
+    """A frame is one step of one environment, for the whole team."""
+
+    actions: ClassVar[tuple[str, ...]] = ("continuous", "discrete")  # that the recipe can learn
+    unvectorised: ClassVar[dict[str, Any]] = {}  # the command line's defaults for PettingZoo
+
+    frames: int = setting(200_000, "length of the run, rounded up to batches", may_change=True)
+    seed: int = setting(0, "for weights, exploration and simulator", low=0, high=2**32 - 1)
+    nets: str = setting("marlx", "whose MLP and CNN to use: marlx or torchrl")
+    model: str = setting("mlp", "the policy: mlp, lstm or gru")
+    share_params: bool = setting(False, "one set of weights for all agents")
+    hidden: int = setting(128, "width of the two hidden layers")
+    device: str = setting("cpu", "cpu, cuda or cuda:N", may_change=True)
+    cuda_graph: bool = setting(False, "run each update as a CUDA graph")
+    workers: int = setting(0, "processes that step the environments", low=0, may_change=True)
+    n_envs: int = setting(100, "environments that collect side by side")
+    steps: int = setting(100, "steps of each environment in a batch")
+    chunk_steps: int = setting(10, "how far gradients flow back through a recurrent policy")
+    minibatch_frames: int = setting(256, "frames in one update")
+    lr: float = setting(1e-3, "Adam's step size")
+    max_grad_norm: float = setting(5.0, "the clip on the whole gradient")
+    gamma: float = setting(0.99, "discount", low=0, high=1)
+    eval_episodes: int = setting(100, "episodes in one evaluation", may_change=True)
+    eval_frames: int = setting(0, "least frames between evaluations", low=0, may_change=True)
+
+    def __post_init__(self) -> None:
+        for name, rules in settings_of(type(self)).items():
+            rules.check(name, getattr(self, name))
+        networks.check_networks(self.model, self.nets)
+        if self.steps % self.row_frames:
+            raise Refusal(f"chunk_steps must divide steps ({self.steps}), got {self.chunk_steps}")
+        if self.workers and self.n_envs % self.workers:
+            raise Refusal(f"workers must divide n_envs ({self.n_envs}), got {self.workers}")
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = ["cpu", *(["cuda", *gpus] if gpus else [])]
+        if self.device not in devices:
+            raise Refusal(f"device must be one of {', '.join(devices)} here, got {self.device!r}")
+        if self.cuda_graph and self.device == "cpu":
+            raise Refusal("cuda_graph needs a CUDA device, got cpu")
+
+    @property
+    def row_frames(self) -> int:
+        """Frames in one row of training data: a recurrent policy trains on chunks."""
+        return 1 if self.model == "mlp" else self.chunk_steps
+
+    @property
+    def minibatch_rows(self) -> int:
+        return math.ceil(self.minibatch_frames / self.row_frames)
+
+    @property
+    def team(self) -> dict[str, Any]:
+        """The arguments that everything in `networks` takes."""
+        return {"nets": self.nets, "hidden": self.hidden, "share_params": self.share_params}
+
+    def make_policy(self, env: EnvBase) -> nn.Module:
+        return networks.make_policy(env, model=self.model, **self.team)
+
+    def check(self, env: EnvBase) -> None:
+        """Refuse an environment that these settings cannot learn."""
+        kind = envs.action_kind(env)
+        if kind not in self.actions:
+            others = "masac" if kind == "continuous" else "iql, qmix, apex"
+            raise Refusal(
+                f"this recipe needs {self.actions[0]} actions, and the environment's are {kind}; "
+                f"choose from mappo, ippo, {others}"
+            )
+        if self.share_params and envs.has_opponents(env):
+            raise Refusal("share_params would give opponents the same weights: leave it out")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QConfig(BaseConfig):
+    """For teams of Q-networks."""
+
+    actions: ClassVar[tuple[str, ...]] = ("discrete",)
+
+    def make_policy(self, env: EnvBase) -> nn.Module:
+        return networks.make_q_policy(env, model=self.model, **self.team)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(BaseConfig):
+    """For recipes that learn from a `Replay`, with target networks."""
+
+    unvectorised: ClassVar[dict[str, Any]] = {
+        "n_envs": 8,
+        "steps": 250,
+        "eval_episodes": 16,
+        "eval_frames": 10_000,
+    }
+
+    updates: int = setting(500, "updates after each batch")
+    buffer_frames: int = setting(1_000_000, "replay capacity")
+    buffer_gigabytes: float = setting(2.0, "a second limit on the replay, in memory and on disk")
+    tau: float = setting(0.02, "the target networks' step", high=1)

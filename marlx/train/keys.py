@@ -1,0 +1,18 @@
+"""The keys under which the recipes find a team's data, and its shapes."""
+
+# From the environment.
+OBSERVATION = ("agents", "observation")  # [*batch, agents, features] or [*batch, agents, C, H, W]
+ACTION = ("agents", "action")  # [*batch, agents, actions], or int64 [*batch, agents]
+REWARD = ("agents", "reward")  # [*batch, agents, 1]
+ACTION_MASK = ("agents", "action_mask")  # optional; bool [*batch, agents, actions]
+ALIVE = ("agents", "alive")  # optional; bool [*batch, agents, 1]
+
+# Added to a collected batch, under "next".
+DONE = ("agents", "done")  # [*batch, agents, 1]
+TERMINATED = ("agents", "terminated")
+TEAM_REWARD = "team_reward"  # [*batch, 1]
+
+# From the networks.
+VALUE = ("agents", "value")  # [*batch, agents, 1]
+ACTION_VALUE = ("agents", "action_value")  # [*batch, agents, actions]
+TEAM_VALUE = "team_value"  # [*batch, 1]

@@ -1,0 +1,37 @@
+"""QMIX: IQL's loop, but the agents' values are mixed into one, which learns the team's reward."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+from torchrl.envs import EnvBase
+from torchrl.objectives import QMixerLoss, ValueEstimators
+
+from marlx.train import iql
+from marlx.train.envs import has_opponents
+from marlx.train.errors import Refusal
+from marlx.train.keys import ACTION, ACTION_VALUE, TEAM_REWARD, TEAM_VALUE, VALUE
+from marlx.train.networks import make_mixer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(iql.Config):
+    def check(self, env: EnvBase) -> None:
+        super().check(env)
+        if has_opponents(env):
+            raise Refusal(
+                "qmix learns one reward for all agents, and these are opponents; "
+                "choose from mappo, ippo, iql"
+            )
+
+
+def make_loss(env: EnvBase, policy: nn.Module, config: iql.Config) -> QMixerLoss:
+    mixer = make_mixer(env, **config.team)
+    loss = QMixerLoss(iql.values_of(policy), mixer, action_space="categorical")
+    loss.set_keys(action=ACTION, action_value=ACTION_VALUE, local_value=VALUE)
+    loss.set_keys(global_value=TEAM_VALUE, reward=TEAM_REWARD)
+    loss.make_value_estimator(ValueEstimators.TD0, gamma=config.gamma)
+    return loss
+
+
+train = partial(iql.train, make_loss=make_loss)
