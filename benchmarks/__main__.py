@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import machine, options, suites
+from benchmarks import machine, options, picture, suites
 from benchmarks.case import DTYPES, Settings, settings_of
 from benchmarks.harness import Result, measure
 from benchmarks.options import positive
@@ -22,7 +22,7 @@ from benchmarks.sweep import command as sweep
 from benchmarks.timing import fma_peak
 
 DEFAULT_SUITES = ["mlp", "lstm", "gru"]
-COMMANDS = {"sweep": sweep.main}
+COMMANDS = {"sweep": sweep.main, "picture": picture.main}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -48,14 +48,19 @@ def _run_suites(argv: Sequence[str]) -> None:
 
     peak = fma_peak(settings)
     machine.allow_tf32(settings.tf32)
-    title = _describe(settings, "TF32" if args.tf32 else args.dtype, peak)
+    precision = "TF32" if args.tf32 else args.dtype
+    title = f"{machine.describe(settings.device)}, {settings.threads} threads, {precision}"
     print(title, flush=True)
     results = []
     for result in _results(shapes, settings, args):
+        if settings.device.type == "cpu":  # Another process may hold a core for seconds.
+            peak = max(peak, fma_peak(settings))
         print("\n" + result_table(result, peak), flush=True)
         results.append(result)
     summaries = summarize(results)
-    print("\n" + summary_table(summaries))
+    source = "a large matmul" if settings.device.type == "cuda" else "a bare FMA loop"
+    title += f"; float32 peak {peak / 1e9:,.0f} GFLOP/s, from {source}"
+    print(f"\n{summary_table(summaries)}\n\n{title}")
 
     args.out.mkdir(parents=True, exist_ok=True)
     record = {
@@ -114,14 +119,6 @@ def _results(
                     yield Result(name, "x".join(map(str, shape)), case.task, case.flops, measured)
     if unmet := unmet - met:
         raise SystemExit(f"No peer or task is named {sorted(unmet)}; there are {sorted(met)}")
-
-
-def _describe(settings: Settings, precision: str, peak: float) -> str:
-    source = "a large matmul" if settings.device.type == "cuda" else "a bare FMA loop"
-    return (
-        f"{machine.describe(settings.device)}, {settings.threads} threads, {precision}; "
-        f"float32 peak {peak / 1e9:,.0f} GFLOP/s, from {source}"
-    )
 
 
 if __name__ == "__main__":

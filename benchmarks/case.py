@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Settings(NamedTuple):
-    """What all contenders of a run have in common."""
+    """What all contenders of a run have in common, unless that is what they compare."""
 
     device: torch.device
     dtype: torch.dtype
@@ -48,8 +48,8 @@ def settings_of(device: torch.device, dtype: str, threads: int, tf32: bool = Fal
 class Role(StrEnum):
     OURS = "ours"
     PEER = "peer"
-    # Solves an easier problem, so it has its own ratio but is never "the fastest peer".
-    EASIER = "easier"
+    # Does another job, so it has its own ratio but is never "the fastest peer".
+    OTHER = "other"
 
 
 class Run(NamedTuple):
@@ -59,6 +59,7 @@ class Run(NamedTuple):
     expected: Sequence[Tensor]
     # The results from this index on are gradients through a kink, such as ReLU's.
     kinked_from: int | None = None
+    settings: Settings | None = None  # Where they differ from the case's.
 
 
 class Contender(NamedTuple):

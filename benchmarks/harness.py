@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.case import Case, Role, Run, Settings
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import interleaved, race
+from benchmarks.timing import interleaved, race, threads_of
 
 # Relative to a tensor's largest value. Each is too tight for the next lower precision to pass.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 1e-1}
@@ -50,9 +50,11 @@ def measure(
     with torch.set_grad_enabled(case.needs_grad):
         runs = {contender.name: contender.prepare() for contender in contenders}
         checks = {name: check(name, run, settings) for name, run in runs.items()}
-        calls = {name: run.call for name, run in runs.items()}
-        samples = interleaved(calls, rounds, settings.device)
-        peaks = {name: peak_bytes(call, settings.device) for name, call in calls.items()}
+        samples = interleaved(runs, rounds, settings)
+        peaks = {}
+        for name, run in runs.items():
+            with threads_of(run.settings or settings):
+                peaks[name] = peak_bytes(run.call, settings.device)
     return [
         Measurement(
             name, role, median(samples[name]), samples[name], *checks[name], peaks[name] or None
@@ -68,7 +70,7 @@ def measure_briefly(case: Case, settings: Settings, rounds: int) -> list[Measure
         checks = {name: check(name, run, settings) for name, run in runs.items()}
         peers = {name for name, role, _ in case.contenders if role is Role.PEER}
         calls = {name: run.call for name, run in runs.items()}
-        samples = race(calls, peers, rounds, settings.device)
+        samples = race(calls, peers, rounds, settings)
     return [
         Measurement(name, role, median(samples[name]), samples[name], *checks[name], None)
         for name, role, _ in case.contenders
@@ -77,10 +79,12 @@ def measure_briefly(case: Case, settings: Settings, rounds: int) -> list[Measure
 
 def check(name: str, run: Run, settings: Settings) -> tuple[float, float]:
     """The first call's largest relative error, if that is within the tolerance, and its time."""
+    settings = run.settings or settings
     tolerance = TOLERANCES[torch.float16 if settings.tf32 else settings.precision]
     torch.manual_seed(0)
-    start, results = time.perf_counter(), run.call()
-    seconds, largest = time.perf_counter() - start, 0.0
+    with threads_of(settings):
+        start, results = time.perf_counter(), run.call()
+        seconds, largest = time.perf_counter() - start, 0.0
     for index, (array, expected) in enumerate(zip(results, run.expected, strict=True)):
         got = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
         # Under autocast some peers stay in float32, as every contender's gradients do.
@@ -103,7 +107,8 @@ def check(name: str, run: Run, settings: Settings) -> tuple[float, float]:
 def _relative_error(got: torch.Tensor, expected: torch.Tensor, order: float) -> float:
     expected = expected.cpu().double()
     error, scale = (_norm(tensor, order) for tensor in (got.cpu() - expected, expected))
-    return error / (scale or 1.0)
+    # Denormals have fewer digits.
+    return error / max(scale, torch.finfo(got.dtype).smallest_normal) if scale else error
 
 
 def _norm(tensor: torch.Tensor, order: float) -> float:

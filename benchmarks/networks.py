@@ -124,6 +124,7 @@ class Entry(NamedTuple):
     role: Role
     build: Callable[[], Network]
     reference: Callable[[bool], Reference]
+    settings: Settings | None = None  # In place of the case's.
     graphed: bool = False
 
 
@@ -153,7 +154,8 @@ def both_passes(
 def _prepare(entry: Entry, backward: bool, settings: Settings) -> Run:
     with torch.enable_grad():
         network, reference = entry.build(), entry.reference(backward)
-    run = network.run(reference, backward, settings)
+    run = network.run(reference, backward, entry.settings or settings)
+    run = run._replace(settings=entry.settings)
     return _graphed(run) if entry.graphed else run
 
 

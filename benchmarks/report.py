@@ -41,7 +41,9 @@ def result_table(result: Result, fma_peak: float) -> str:
 
 
 def summary_table(summaries: Sequence[Summary]) -> str:
-    rows = [["suite", "ours", "task", "against", "geometric mean", "worst", "at"]]
+    rows = [
+        ["suite", "ours", "task", "against", "geometric mean", "lowest", "at", "highest", "memory"]
+    ]
     rows += [
         [
             s.suite,
@@ -51,6 +53,8 @@ def summary_table(summaries: Sequence[Summary]) -> str:
             f"{s.geometric_mean:.2f}x",
             f"{s.worst:.2f}x",
             s.worst_case,
+            f"{s.best:.2f}x",
+            "{:.2f} to {:.2f}x".format(*s.memory) if s.memory else "-",
         ]
         for s in summaries
     ]

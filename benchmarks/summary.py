@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import geometric_mean
 
 from benchmarks.case import Role
-from benchmarks.harness import Result
+from benchmarks.harness import Measurement, Result
 
 FASTEST = "fastest peer"
 ALL_TASKS = "all"
@@ -23,25 +24,34 @@ class Summary:
     geometric_mean: float
     worst: float
     worst_case: str
+    best: float
+    memory: tuple[float, float] | None  # The least and the most of the peer's peak over ours.
 
 
-def peer_seconds(result: Result) -> dict[str, float]:
-    """The time of each peer and, where there is a choice, of the fastest."""
-    seconds = {m.name: m.seconds for m in result.measurements if m.role is not Role.OURS}
-    equals = [m.seconds for m in result.measurements if m.role is Role.PEER]
-    return seconds | {FASTEST: min(equals)} if len(equals) > 1 else seconds
+def peers_of(result: Result) -> dict[str, Measurement]:
+    """Each peer and, where there is a choice, the fastest."""
+    peers = {m.name: m for m in result.measurements if m.role is not Role.OURS}
+    equals = [m for m in result.measurements if m.role is Role.PEER]
+    return peers | {FASTEST: min(equals, key=lambda m: m.seconds)} if len(equals) > 1 else peers
 
 
 def summarize(results: Sequence[Result]) -> list[Summary]:
-    ratios = defaultdict(list)
+    times, peaks = defaultdict(list), defaultdict(list)
     for result in results:
         for ours in (m for m in result.measurements if m.role is Role.OURS):
-            for peer, seconds in peer_seconds(result).items():
-                ratio = (seconds / ours.seconds, f"{result.shape} {result.task}")
-                for task in (result.task, ALL_TASKS):
-                    ratios[result.suite, task, ours.name, peer].append(ratio)
+            for (name, peer), task in product(peers_of(result).items(), (result.task, ALL_TASKS)):
+                key = (result.suite, task, ours.name, name)
+                times[key].append((peer.seconds / ours.seconds, f"{result.shape} {result.task}"))
+                if peer.peak_bytes and ours.peak_bytes:
+                    peaks[key].append(peer.peak_bytes / ours.peak_bytes)
     summaries = [
-        Summary(*key, geometric_mean(ratio for ratio, _ in cases), *min(cases))
-        for key, cases in ratios.items()
+        Summary(
+            *key,
+            geometric_mean(ratio for ratio, _ in cases),
+            *min(cases),
+            max(cases)[0],
+            (min(peaks[key]), max(peaks[key])) if peaks[key] else None,
+        )
+        for key, cases in times.items()
     ]
     return sorted(summaries, key=lambda s: (s.suite, s.ours, s.task == ALL_TASKS, s.task))

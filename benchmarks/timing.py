@@ -1,12 +1,14 @@
 """Interleaved timing, and the machine's FMA peak."""
 
 import gc
+import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 
-from benchmarks.case import Settings
+from benchmarks.case import Run, Settings
 from marlx import _ops
 
 SAMPLE_SECONDS = 0.02
@@ -16,22 +18,42 @@ IDLE_POLLS = 100
 # A race ends after this long, once it has run the least number of rounds.
 RACE_SECONDS, RACE_ROUNDS = 1.5, 3
 PLAINLY_SLOWER = 2
+# Iterations of the FMA loop: about 0.1 ms, well under the scheduler's time slice, and about 2 ms.
+PROBE, BURST = 50_000, 1_000_000
+CORE_WAIT_SECONDS = 1.0
+PEAK_CALLS = 20
 
 
-def interleaved(
-    calls: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
-) -> dict[str, list[float]]:
+@contextmanager
+def threads_of(settings: Settings) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if before == settings.threads:  # Setting the count also clears oneDNN's caches.
+        yield
+        return
+    torch.set_num_threads(settings.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def interleaved(runs: Mapping[str, Run], rounds: int, settings: Settings) -> dict[str, list[float]]:
     """Seconds per call, one figure per round. Each round starts with another contender."""
-    names = list(calls)
-    repeats = {name: _repeats_per_sample(calls[name], device) for name in names}
+    names, device = list(runs), settings.device
+    repeats: dict[str, int] = {}
     samples: dict[str, list[float]] = {name: [] for name in names}
     for round_ in range(rounds):
+        _wait_for_cores(settings)
         first = round_ % len(names)
         for name in names[first:] + names[:first]:
-            _wait_until_idle()
-            if repeats[name] > 1:
-                calls[name]()  # Wakes its threads and refills the caches.
-            samples[name].append(_seconds_per_call(calls[name], repeats[name], device))
+            call = runs[name].call
+            with threads_of(runs[name].settings or settings):
+                if name not in repeats:
+                    repeats[name] = _repeats_per_sample(call, device)
+                _wait_until_idle()
+                if repeats[name] > 1:
+                    call()  # Wakes its threads and refills the caches.
+                samples[name].append(_seconds_per_call(call, repeats[name], device))
     return samples
 
 
@@ -39,7 +61,7 @@ def race(
     calls: Mapping[str, Callable[[], object]],
     peers: Collection[str],
     rounds: int,
-    device: torch.device,
+    settings: Settings,
 ) -> dict[str, list[float]]:
     """As `interleaved`, for calls that are warm and share one thread pool, in less time.
 
@@ -47,8 +69,9 @@ def race(
     """
     deadline = time.perf_counter() + RACE_SECONDS
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    names = list(calls)
+    names, device = list(calls), settings.device
     for round_ in range(rounds):
+        _wait_for_cores(settings)
         first = round_ % len(names)
         for name in names[first:] + names[:first]:
             # A long call is its own sample. A short one refills the caches and sizes the sample.
@@ -72,13 +95,33 @@ def fma_peak(settings: Settings) -> float:
         return _best_rate(lambda: matrix @ matrix, 2 * size**3, settings.device)
 
     def burst() -> float:
-        return _ops.fma_burst(4_000_000, settings.threads)
+        return _ops.fma_burst(BURST, settings.threads)
 
+    _wait_for_cores(settings)
     return _best_rate(burst, burst(), settings.device)
 
 
 def _best_rate(call: Callable[[], object], flops: float, device: torch.device) -> float:
-    return flops / min(_seconds_per_call(call, 1, device) for _ in range(12))
+    """The best of many short calls, so that one of them has the machine to itself."""
+    return flops / min(_seconds_per_call(call, 1, device) for _ in range(PEAK_CALLS))
+
+
+def _wait_for_cores(settings: Settings) -> None:
+    """Keeps the threads busy until each has a core.
+
+    The scheduler may wake two on one core, and each parallel region then takes a whole time slice.
+    """
+    threads = min(settings.threads, os.cpu_count() or 1)
+    if settings.device.type != "cpu" or threads == 1:
+        return
+
+    def probe(threads: int) -> float:
+        return _seconds_per_call(lambda: _ops.fma_burst(PROBE, threads), 4, settings.device)
+
+    alone, deadline = probe(1), time.perf_counter() + CORE_WAIT_SECONDS
+    # Two threads of one core take twice as long however they are scheduled.
+    while probe(threads) > 3 * alone and time.perf_counter() < deadline:
+        pass
 
 
 def _repeats_per_sample(call: Callable[[], object], device: torch.device) -> int:

@@ -81,7 +81,7 @@ class Problem:
         return reference._replace(smooth=ACTIVATIONS[self.activation].smooth)
 
     def entry(self, name: str, role: Role, build: Callable[["Problem"], Network]) -> Entry:
-        return Entry(name, role, partial(build, self), self.reference)
+        return Entry(name, role, partial(build, self), self.reference, self.settings)
 
     def network(
         self,

@@ -57,7 +57,7 @@ class Problem:
         state = start(cell.states, rows, sharing.distinct(agents), hidden)
         self.state: Tensors = networks.exact(state, settings).unbind()
         self.reference = networks.oracle(partial(self._reference, self.is_init))
-        self._reference_without_resets = networks.oracle(
+        self.reference_without_resets = networks.oracle(
             partial(self._reference, self.is_init & False)
         )
         self.flops = shape.flops(cell, sharing)
@@ -107,8 +107,7 @@ class Problem:
         return Program(loop, weights, inputs, output_layout, weight_layout)
 
     def entry(self, name: str, role: Role, build: Callable[["Problem"], Network]) -> Entry:
-        reference = self._reference_without_resets if role is Role.EASIER else self.reference
-        return Entry(name, role, partial(build, self), reference)
+        return Entry(name, role, partial(build, self), self.reference, self.settings)
 
     def layered_state(self) -> Tensors:
         """Each [R, A, 1, H]."""

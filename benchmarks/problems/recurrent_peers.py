@@ -47,6 +47,25 @@ def benchmarl(problem: Problem, wrap: Wrap = unchanged) -> Network:
     return TorchNetwork(lambda: model(*arguments)[:1], parameters, lambda y: [y[:, time]], layout)
 
 
+def torchrl_padded(problem: Problem) -> Network:
+    """For one weight set: torchrl's module pads the episodes and runs them through `torch.nn`."""
+    agents, rows, steps, _, hidden = problem.shape
+    place, sharing = problem.settings.place, problem.sharing
+    module = problem.cell.torchrl_module(
+        problem.width, hidden, in_key="x", out_key="y", default_recurrent_mode=True
+    ).to(problem.settings.device, problem.settings.dtype)
+    x = place(sharing.seen(problem.x).transpose(1, 2).flatten(0, 1))
+    is_init = place(problem.is_init.repeat_interleave(sharing.distinct(agents), 0))
+    data = TensorDict({"x": x, "is_init": is_init}, x.shape[:2])
+
+    def forward() -> Tensors:
+        y = module(data.copy()).get("y")
+        return (y.reshape(rows, -1, steps, hidden).expand(-1, agents, -1, -1),)
+
+    parameters = networks.load(module, unstacked(problem.weights))
+    return TorchNetwork(forward, parameters, lambda y: [y.transpose(1, 2)], unstacked)
+
+
 class _CellLoop(nn.Module):
     def __init__(self, cell: nn.Module) -> None:
         super().__init__()

@@ -35,7 +35,9 @@ def cases(cell: Cell, shape: Shape, settings: Settings) -> Iterator[Case]:
     graphable = [
         entry("marlx.nn", Role.OURS, marlx_nn),
         entry("baddbmm", Role.PEER, peers.baddbmm),
-        entry("torch.nn", Role.EASIER, peers.torch_layers),
+        entry("torch.nn", Role.OTHER, peers.torch_layers)._replace(
+            reference=problem.reference_without_resets
+        ),
     ]
     entries = networks.with_graphs(graphable, settings)
     if benchmarl_runs_on(settings):

@@ -124,7 +124,7 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
             team = Team(kind, feature, shape, settings)
             entries = [
                 Entry("marlx.nn", Role.OURS, team.marlx_nn, team.reference),
-                Entry("plain", Role.EASIER, plain.marlx_nn, plain.reference),
+                Entry("plain", Role.OTHER, plain.marlx_nn, plain.reference),
                 Entry("loop", Role.PEER, team.python_loop, team.reference),
             ]
             yield from networks.both_passes(entries, settings, prefix=f"{kind}:{feature}:")

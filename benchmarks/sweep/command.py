@@ -3,7 +3,8 @@
 import argparse
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,8 +17,9 @@ from benchmarks.sweep import report
 from benchmarks.sweep.contenders import COMPILED, case_of, is_compiled
 from benchmarks.sweep.drawing import FAMILIES, MLP_INTERFACES, draw_cases
 from benchmarks.sweep.draws import Draw
+from benchmarks.timing import threads_of
 
-FILTERS = {"family": FAMILIES, "interface": MLP_INTERFACES, "dtype": DTYPES}
+FILTERS = {"family": list(FAMILIES), "interface": list(MLP_INTERFACES), "dtype": list(DTYPES)}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -29,11 +31,7 @@ def main(argv: Sequence[str]) -> None:
     if not draws:
         parser.error(f"none of the {args.random} cases passes the filters")
     machine.prepare(args.cpu_target, ["sweep", *argv])
-    threads = torch.get_num_threads()
-    try:
-        (_fill_cache if args.fill_cache else _sweep)(draws, args)
-    finally:
-        torch.set_num_threads(threads)
+    (_fill_cache if args.fill_cache else _sweep)(draws, args)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,23 +54,23 @@ def _is_chosen(draw: Draw, args: argparse.Namespace) -> bool:
     return all(values is None or getattr(draw, name) in values for name, values in wanted.items())
 
 
-def _set_up(draw: Draw, args: argparse.Namespace) -> tuple[Case, Settings]:
+@contextmanager
+def _set_up(draw: Draw, args: argparse.Namespace) -> Iterator[tuple[Case, Settings]]:
     settings = settings_of(args.device, draw.dtype, draw.threads)
-    torch.set_num_threads(draw.threads)
     torch.compiler.reset()  # Or each case would first fail the guards of those before.
     torch.manual_seed(args.seed + draw.number)
-    case = case_of(draw, settings)
-    contenders = [c for c in case.contenders if not (args.eager and c.name in COMPILED)]
-    return replace(case, contenders=contenders), settings
+    with threads_of(settings):
+        case = case_of(draw, settings)
+        contenders = [c for c in case.contenders if not (args.eager and c.name in COMPILED)]
+        yield replace(case, contenders=contenders), settings
 
 
 def _fill_cache(draws: Sequence[Draw], args: argparse.Namespace) -> None:
     for draw in filter(is_compiled, draws):
-        case, _ = _set_up(draw, args)
-        with torch.set_grad_enabled(case.needs_grad):
-            for name, _, prepare in case.contenders:
-                if name in COMPILED:
-                    prepare().call()
+        with _set_up(draw, args) as (case, _), torch.set_grad_enabled(case.needs_grad):
+            for contender in case.contenders:
+                if contender.name in COMPILED:
+                    contender.prepare().call()
         print(f"Compiled case {draw.number}", flush=True)
 
 
@@ -86,9 +84,8 @@ def _sweep(draws: Sequence[Draw], args: argparse.Namespace) -> None:
     for draw in draws:
         line = " ".join(report.describe(draw))
         try:
-            outcomes.append(
-                report.Outcome(draw, measure_briefly(*_set_up(draw, args), args.rounds))
-            )
+            with _set_up(draw, args) as (case, settings):
+                outcomes.append(report.Outcome(draw, measure_briefly(case, settings, args.rounds)))
             line += f": {outcomes[-1].ratio:.2f}x {outcomes[-1].peer.name}"
         except WrongResult as error:
             line += f": {error}"

@@ -13,15 +13,19 @@ from benchmarks.problems import losses, mlp, recurrent, recurrent_peers
 from benchmarks.problems.backends import BACKENDS, Wrap, benchmarl_runs_on, inductor
 from benchmarks.problems.cells import CELLS
 from benchmarks.problems.programs import Program, ensemble, ensemble_reference
+from benchmarks.sweep.drawing import MAX_BYTES, MAX_SECONDS
 from benchmarks.sweep.draws import ENSEMBLE_TEAMS, Draw
 
 COMPILED = ("backend", "inductor")
 # Up to here the hand-written time loop also runs under Inductor, which compiles every step.
 MAX_INDUCTOR_STEPS = 4
+# The longest of many episodes, over their mean length.
+MAX_PADDING = 8
 
 _LOSSES = {"sac": losses.sac, "ppo": losses.ppo}
-_MLPS = {"nn": mlp.marlx_nn, "drop-in": mlp.drop_in, "stack": mlp.marlx_stack}
-_RECURRENT = {"nn": recurrent.marlx_nn, "drop-in": recurrent.drop_in}
+_Builds = dict[str, Callable[[Any], Network]]
+_MLPS: _Builds = {"nn": mlp.marlx_nn, "drop-in": mlp.drop_in, "stack": mlp.marlx_stack}
+_RECURRENT: _Builds = {"nn": recurrent.marlx_nn, "drop-in": recurrent.drop_in}
 
 
 def is_compiled(draw: Draw) -> bool:
@@ -74,12 +78,26 @@ def _entries(draw: Draw, settings: Settings) -> list[Entry]:
         reference = problem.reference
         if is_mlp:
             builds["torchrl"] = partial(mlp.torchrl_mlp, problem)
-        elif benchmarl_runs_on(settings):
+        elif _padding_may_pay(draw):
+            builds["torchrl"] = partial(recurrent_peers.torchrl_padded, problem)
+        if not is_mlp and benchmarl_runs_on(settings):
             builds["benchmarl"] = partial(recurrent_peers.benchmarl, problem)
     return [
         Entry(name, Role.OURS if name == "marlx" else Role.PEER, build, reference)
         for name, build in builds.items()
     ]
+
+
+def _padding_may_pay(draw: Draw) -> bool:
+    """Whether torchrl's own recurrent module can do the job within the caps."""
+    shape = draw.shape
+    assert isinstance(shape, recurrent.Shape)
+    if shape.steps == 1 or draw.sharing.sets(shape.agents) > 1 or draw.dtype == "autocast":
+        return False
+    padding = min(1 + recurrent.RESET_PROBABILITY * shape.steps, MAX_PADDING)
+    return (
+        padding * draw.product_seconds <= MAX_SECONDS and padding * draw.estimate()[1] <= MAX_BYTES
+    )
 
 
 def _problem(draw: Draw, settings: Settings) -> mlp.Problem | recurrent.Problem:

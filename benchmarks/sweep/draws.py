@@ -57,6 +57,10 @@ class Draw(NamedTuple):
             return None
         return self.flops * (ENSEMBLE_TEAMS if self.interface == "vmap" else 1)
 
+    @property
+    def product_seconds(self) -> float:
+        return self.flops / FLOPS_PER_SECOND[self.dtype] / self.threads
+
     def estimate(self) -> tuple[float, float]:
         """The seconds of the slowest contender's call, and the bytes that the whole case holds."""
         shape, sharing = self.shape, self.sharing
@@ -75,7 +79,7 @@ class Draw(NamedTuple):
         sets, (networks, passes) = sharing.sets(agents), NETWORKS.get(self.interface, (1, 1))
         memory_bound = SECONDS_PER_VALUE * values
         memory_bound += SECONDS_PER_WEIGHT * sets * (once + steps * every_step)
-        seconds = self.flops / FLOPS_PER_SECOND[self.dtype] / self.threads
+        seconds = self.product_seconds
         seconds += (1 + 2 * self.backward) * (memory_bound + SECONDS_PER_STEP * steps)
         held = BYTES_PER_WEIGHT * sets * (once + every_step) + BYTES_PER_VALUE * values
         return passes * seconds, networks * (1 + self.backward / 2) * held

@@ -28,6 +28,11 @@ class Outcome:
     def ratio(self) -> float:
         return self.peer.seconds / self.measurements[0].seconds
 
+    @property
+    def spread(self) -> float:
+        """How far a median lies above its best round. It is large where the machine was busy."""
+        return max(m.seconds / min(m.samples) for m in (self.measurements[0], self.peer)) - 1
+
 
 @dataclass
 class Group:
@@ -71,12 +76,12 @@ def describe(draw: Draw) -> list[str]:
 def cases_table(outcomes: Sequence[Outcome]) -> str:
     """The worst ratio first."""
     facts = ["case", "family", "interface", "shape", "sharing", "activation", "dtype", "threads"]
-    rows = [["ratio", *facts, "task", "µs", "GFLOP/s", "fastest peer", "its µs"]]
+    rows = [["ratio", *facts, "task", "µs", "GFLOP/s", "fastest peer", "its µs", "spread"]]
     for outcome in sorted(outcomes, key=lambda outcome: outcome.ratio):
         draw, seconds, peer = outcome.draw, outcome.measurements[0].seconds, outcome.peer
         rate = f"{draw.total_flops / seconds / 1e9:,.1f}" if draw.total_flops else "-"
         ours = [f"{outcome.ratio:.2f}x", *describe(draw), f"{seconds * 1e6:,.1f}", rate]
-        rows.append([*ours, peer.name, f"{peer.seconds * 1e6:,.1f}"])
+        rows.append([*ours, peer.name, f"{peer.seconds * 1e6:,.1f}", f"{outcome.spread:.0%}"])
     return table(rows, left={2, 3, 4, 5, 6, 7, 9, 12})
 
 

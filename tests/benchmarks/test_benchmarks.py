@@ -2,6 +2,8 @@ import json
 import random
 import subprocess
 import sys
+from itertools import product
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ def settings(device):
         ("stack", "3x5x7x9x2"),
         ("compile", "3x5x7x9x2"),
         ("teams", "3x5x4x7x9"),
+        *product(["threads", "scaling", "bfloat16", "denormals"], ["3x5x1x7x9", "2x5x3x7x9"]),
     ],
 )
 def test_every_contender_agrees_with_the_reference(suite, shape, settings):
@@ -45,7 +48,8 @@ def test_every_contender_agrees_with_the_reference(suite, shape, settings):
             # JAX starts threads, which later tests would fork: it runs in the slow test.
             if name not in {*COMPILED, "jax"}:
                 with torch.set_grad_enabled(case.needs_grad):
-                    assert check(name, prepare(), settings)[0] < 1e-4
+                    error, _ = check(name, prepare(), settings)
+                assert error < (0.1 if suite == "bfloat16" else 1e-4)
 
 
 @pytest.mark.parametrize("suite", suites.names())
@@ -77,6 +81,8 @@ def test_a_run_writes_its_figures_and_a_plot(tmp_path, capsys):
         ("mlp --shapes 4x1", "agents x rows x inputs x hidden x outputs"),
         ("mlp --shapes 4x0x1x1x1", "positive sizes"),
         ("mlp --rounds 0", "expected a positive number"),
+        ("sweep --random 5 --only 5", "expected cases from 0 to 4"),
+        ("sweep --interface compile --eager", "passes the filters"),
         ("mlp --tf32", "--tf32 needs --device cuda"),
     ],
 )
@@ -97,6 +103,56 @@ def test_a_wrong_result_stops_the_run(wrong, settings):
         measure(case, settings, rounds=1)
 
 
+def test_a_contender_runs_on_its_own_thread_count(settings):
+    seen = {1: set(), 3: set()}
+
+    def contender(threads):
+        def call():
+            seen[threads].add(torch.get_num_threads())
+            return []
+
+        run = Run(call, [], settings=settings._replace(threads=threads))
+        return Contender(str(threads), Role.OURS, lambda: run)
+
+    measure(Case("forward", [contender(1), contender(3)], needs_grad=False), settings, rounds=2)
+    assert seen == {1: {1}, 3: {3}}
+    assert torch.get_num_threads() == settings.threads
+
+
+def test_a_gradient_through_a_kink_may_be_off_in_a_few_places_only(settings):
+    expected = torch.ones(10_000, dtype=torch.float64)
+    few = expected.float().index_fill(0, torch.tensor([0]), 1.5)
+    check("few", Run(lambda: [few], [expected], kinked_from=0), settings)
+    for wrong, kinked_from in ((few, 1), (1.02 * expected.float(), 0)):
+        with pytest.raises(WrongResult):
+            check("wrong", Run(lambda wrong=wrong: [wrong], [expected], kinked_from), settings)
+
+
+def test_a_forced_target_reaches_both_sides_of_a_fresh_process(monkeypatch):
+    monkeypatch.delenv("MARLX_CPU_TARGET", raising=False)
+    run = Mock(return_value=Mock(returncode=3))
+    monkeypatch.setattr(subprocess, "run", run)
+    with pytest.raises(SystemExit, match="3"):
+        main(["sweep", "--cpu-target", "avx2"])
+    assert run.call_args.args[0][1:] == ["-m", "benchmarks", "sweep", "--cpu-target", "avx2"]
+    env = run.call_args.kwargs["env"]
+    assert env["MARLX_CPU_TARGET"] == env["ATEN_CPU_CAPABILITY"] == "avx2"
+    assert env["MKL_ENABLE_INSTRUCTIONS"] == env["ONEDNN_MAX_CPU_ISA"] == "AVX2"
+
+
+def test_the_picture_needs_both_suites(tmp_path, capsys):
+    for suite in ("mlp", "lstm"):
+        times = [{"name": "marlx.nn", "seconds": 1}, {"name": "baddbmm", "seconds": 2}]
+        result = {"suite": suite, "shape": "4x60x1x18x128", "task": "forward+backward"}
+        record = {"results": [result | {"measurements": times}]}
+        (tmp_path / f"{suite}.json").write_text(json.dumps(record))
+    main(f"picture {tmp_path}/mlp.json {tmp_path}/lstm.json --to {tmp_path}/speed.svg".split())
+    assert "4 x 60 x 1, 128" in (tmp_path / "speed.svg").read_text()
+    with pytest.raises(SystemExit):
+        main(f"picture {tmp_path}/mlp.json --to {tmp_path}/speed.svg".split())
+    assert "results of the lstm suite" in capsys.readouterr().err
+
+
 def test_peak_memory_counts_what_is_alive_at_once(device):
     def call():
         for _ in range(3):
@@ -107,7 +163,7 @@ def test_peak_memory_counts_what_is_alive_at_once(device):
 
 def test_the_fastest_peer_is_chosen_per_shape_among_equals():
     def result(shape, *seconds):
-        roles = {"ours": Role.OURS, "a": Role.PEER, "b": Role.PEER, "easy": Role.EASIER}
+        roles = {"ours": Role.OURS, "a": Role.PEER, "b": Role.PEER, "easy": Role.OTHER}
         measured = [
             Measurement(*c, s, [s], 0, 0, 0) for c, s in zip(roles.items(), seconds, strict=True)
         ]

@@ -107,7 +107,9 @@ def test_a_race_drops_only_the_plainly_slower_peers(monkeypatch):
     monkeypatch.setattr("benchmarks.timing._seconds_per_call", lambda call, *_: call())
     seconds = {"ours": 9.0, "fast": 1.0, "close": 1.9, "slow": 2.1}
     calls = {name: lambda value=value: value for name, value in seconds.items()}
-    samples = race(calls, {"fast", "close", "slow"}, 3, torch.device("cpu"))
+    samples = race(
+        calls, {"fast", "close", "slow"}, 3, settings_of(torch.device("cpu"), "float32", 1)
+    )
     assert samples == {"ours": [9] * 3, "fast": [1] * 3, "close": [1.9] * 3, "slow": [2.1]}
 
 
