@@ -5,6 +5,7 @@ broadcasts: in the input it gives all agents the same data, in the weights the s
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from marlx import _ops
 __all__ = ["gru", "linear", "lstm", "mlp"]
 
 ActivationLike = str | nn.Module | None
+_LISTS = (list, tuple, nn.ParameterList)
 
 
 def linear(
@@ -41,14 +43,12 @@ def mlp(
     if biases is not None and _count("biases", biases) != depth:
         raise ValueError(f"biases: expected {depth}, one for each weight, got {len(biases)}")
     hidden = _activation(activation)
-    layers = [
-        _ops.Layer(
-            weights[index],
-            None if biases is None else biases[index],
-            hidden if index + 1 < depth else _ops.IDENTITY,
-        )
-        for index in range(depth)
-    ]
+    layers: list[Any] = []
+    for index in range(depth):
+        bias = None if biases is None else biases[index]
+        after = hidden if index + 1 < depth else _ops.IDENTITY
+        # A plain tuple of Layer's fields takes a tenth of the time to make.
+        layers.append((weights[index], bias, after, None, None, None))
     return _ops.mlp(x, layers)
 
 
@@ -100,12 +100,12 @@ def gru(
 def _activation(activation: ActivationLike) -> _ops.Activation:
     if activation is None:
         return _ops.IDENTITY
-    found = _ops.activation_of(activation)
+    found = None if isinstance(activation, str) else _ops.activation_of(activation)
     return _ops.activation_named(activation) if found is None else found
 
 
 def _count(name: str, tensors: Sequence[Tensor | None]) -> int:
-    if not isinstance(tensors, list | tuple | nn.ParameterList):
+    if not isinstance(tensors, _LISTS):
         raise TypeError(f"{name}: expected a list with an entry per layer, got {_kind(tensors)}")
     return len(tensors)
 

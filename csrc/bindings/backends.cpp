@@ -59,13 +59,11 @@ std::vector<std::string> cuda_architectures() {
   return names;
 }
 
-const Backend& backend_for(bool is_cuda, Dtype dtype) {
+const Backend& backend_for(bool is_cuda) {
 #ifdef MARLX_WITH_CUDA
   if (is_cuda) return cuda::backend();
 #endif
-  if (is_cuda || (dtype != Dtype::kFloat32 && dtype != Dtype::kFloat64)) {
-    throw std::invalid_argument("marlx has no kernel for this device and dtype");
-  }
+  if (is_cuda) throw std::invalid_argument("marlx was built without CUDA kernels");
   return chosen_target().kernels->backend;
 }
 

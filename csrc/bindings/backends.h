@@ -15,8 +15,8 @@ Index fma_burst(Index iterations, int threads);
 
 std::vector<std::string> cuda_architectures();
 
-// Throws if this build has no kernels for that device and dtype.
-const Backend& backend_for(bool is_cuda, Dtype dtype);
+// Throws if this build has no kernels for that device.
+const Backend& backend_for(bool is_cuda);
 
 // The threads that a kernel may use, out of those that torch asks for.
 int usable_threads(int requested);

@@ -142,7 +142,7 @@ class Call final : Workspace {
   const Backend& backend() const {
     const DLDeviceType device = x().device().device_type;
     require(device == kDLCPU || device == kDLCUDA);
-    return backend_for(device == kDLCUDA, dtype);
+    return backend_for(device == kDLCUDA);
   }
 
   template <class Problem>

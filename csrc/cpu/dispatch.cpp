@@ -1,48 +1,48 @@
 #include "cpu/dispatch.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace marlx::cpu {
 
-#if defined(__x86_64__)
+#define MARLX_DECLARE_TARGET(name) \
+  namespace name {                 \
+  extern const Kernels kKernels;   \
+  }
+MARLX_DECLARE_TARGET(avx512_bf16)
+MARLX_DECLARE_TARGET(avx512)
+MARLX_DECLARE_TARGET(avx2)
+MARLX_DECLARE_TARGET(neon_bf16)
+MARLX_DECLARE_TARGET(baseline)
 
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace baseline {
-extern const Kernels kKernels;
-}
-
+// In each list, a target needs all that the next one needs.
 const Target* supported_targets() {
-  static const Target targets[] = {{"avx512", &avx512::kKernels},
+#if defined(__x86_64__)
+  static const Target targets[] = {{"avx512_bf16", &avx512_bf16::kKernels},
+                                   {"avx512", &avx512::kKernels},
                                    {"avx2", &avx2::kKernels},
                                    {"baseline", &baseline::kKernels},
                                    {}};
-  // These also ask whether the operating system saves the registers.
+  // These also ask whether the operating system saves the registers. F16C is older than AVX2.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return targets + !has_avx512 + !has_avx2;
-}
-
+                          __builtin_cpu_supports("avx512dq") &&
+                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  return targets + !has_bf16 + !has_avx512 + !has_avx2;
+#elif defined(__aarch64__) && defined(__linux__)
+  // NEON is part of every 64-bit Arm processor, so there it is the baseline.
+  static const Target targets[] = {{"neon_bf16", &neon_bf16::kKernels},
+                                   {"neon", &baseline::kKernels},
+                                   {"baseline", &baseline::kKernels},
+                                   {}};
+  constexpr unsigned long kBf16 = 1 << 14;  // HWCAP2_BF16, which older headers lack
+  return targets + !(getauxval(AT_HWCAP2) & kBf16);
 #else
-
-// NEON is part of every 64-bit Arm processor, so there it is the baseline.
-namespace baseline {
-extern const Kernels kKernels;
-}
-
-const Target* supported_targets() {
-  static const Target targets[] = {
-#if defined(__aarch64__)
-      {"neon", &baseline::kKernels},
-#endif
-      {"baseline", &baseline::kKernels},
-      {}};
+  static const Target targets[] = {{"baseline", &baseline::kKernels}, {}};
   return targets;
-}
-
 #endif
+}
 
 }  // namespace marlx::cpu

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "core/mlp.h"
-#include "cpu/matrix.h"
-#include "cpu/vec.h"
+#include "cpu/stored.h"
 #include "math/activations.h"
 
 namespace marlx::cpu::MARLX_TARGET {
@@ -17,10 +16,17 @@ MARLX_INLINE bool keeps_output(const Layer& layer) {
   return keeps;
 }
 
+// Matrices with no gaps between their rows are one long row, which leaves no lanes empty.
+template <class... Matrices>
+MARLX_INLINE void join_rows(Index& rows, Index& width, Matrices... matrices) {
+  if (((!matrices.data || matrices.stride == width) && ...)) width *= rows, rows = 1;
+}
+
 // y = activation(z), which may be in place. `kept`, if present, receives what backward needs.
 template <class T>
 void activate(const Layer& layer, Rows<T> y, Rows<const T> z, Rows<T> kept, Index rows) {
-  const Index width = layer.out;
+  Index width = layer.out;
+  join_rows(rows, width, y, z, kept);
   const T alpha = static_cast<T>(layer.alpha);
   math::Activations::visit(layer.activation, [&]<class Kind>(Kind) {
     for (Index r = 0; r < rows; ++r) {
@@ -41,7 +47,8 @@ void activate(const Layer& layer, Rows<T> y, Rows<const T> z, Rows<T> kept, Inde
 template <class T>
 void activate_backward(const Layer& layer, Rows<T> grad, Rows<const T> kept, Rows<T> y,
                        Index rows) {
-  const Index width = layer.out;
+  Index width = layer.out;
+  join_rows(rows, width, grad, kept, y);
   const T alpha = static_cast<T>(layer.alpha);
   math::Activations::visit(layer.activation, [&]<class Kind>(Kind) {
     for (Index r = 0; r < rows; ++r) {
@@ -78,12 +85,6 @@ struct Norm {
   const T *weight, *bias;
   T eps;
   Index width;
-
-  Norm(const Layer& layer, Index ensemble, Index set)
-      : weight(layer.norm_weight.at<T>(ensemble, set)),
-        bias(layer.norm_bias.at<T>(ensemble, set)),
-        eps(static_cast<T>(layer.norm_eps)),
-        width(layer.out) {}
 
   // z = unit * weight + bias, where unit = (u - mean) * scale; z may be u. Fills `unit` unless
   // that is null, and returns the scale.

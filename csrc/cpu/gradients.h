@@ -2,6 +2,7 @@
 //
 // The part that holds a set's first row writes that set's gradients in place. Only a part that
 // starts inside a set needs a spare copy, so scratch is one weight set per thread at most.
+// Half precision takes one more, in which a set is summed before it is rounded.
 #pragma once
 
 #include "core/mlp.h"
@@ -12,7 +13,7 @@ namespace marlx::cpu::MARLX_TARGET {
 template <class T>
 class Gradients {
  public:
-  explicit Gradients(const Split& split) : split_(split) {}
+  Gradients(const Split& split, Dtype dtype) : split_(split), dtype_(dtype) {}
 
   // Both register a parameter, if its gradient is wanted.
   void add_matrix(const Parameter& parameter, Index size) { add(parameter, size, false); }
@@ -24,6 +25,7 @@ class Gradients {
     Part(const Gradients& all, Arena& arena)
         : all_(all),
           spare_(arena.take<T>(all.needs_spares_ ? all.total_size_ : 0)),
+          unrounded_(arena.take<T>(is_half(all.dtype_) ? all.total_size_ : 0)),
           sums_(arena.take<double>(all.vector_size_)) {}
 
     void begin_run(const Run& run) {
@@ -36,8 +38,9 @@ class Gradients {
                      Rows<const T> input, Index rows, Index out, Index in) {
       if (!weight.gradient) return;
       const auto c = Output<T>::adding_if(!is_first, {target(all_.slot_of(weight)), in});
+      const bool is_cold = out * in * Index{sizeof(T)} > kCachedBytes / 2;
       multiply(c, grad.strided().transposed(), {input.strided()}, {out, in, rows},
-               all_.split_.column_threads());
+               {all_.dtype_, all_.split_.product_threads(), is_cold});
     }
 
     // Adds the column sums of grad, times `factor` if that is present, to a vector's gradient.
@@ -49,10 +52,13 @@ class Gradients {
       const Slot& slot = all_.slot_of(vector);
       double* sums = sums_ + slot.sums_offset;
       // A narrow layer has no larger sum beside which one that cancels could hide its error.
-      if (slot.size <= kLanes<T> && !factor.data) {
+      if (constexpr int kNarrow = 4; slot.size <= kNarrow && !factor.data) {
+        double totals[kNarrow] = {};
         for (Index r = 0; r < rows; ++r) {
-          for (Index i = 0; i < slot.size; ++i) sums[i] += grad[r][i];
+          MARLX_UNROLL
+          for (int i = 0; i < kNarrow; ++i) totals[i] += grad[r][smaller(i, slot.size - 1)];
         }
+        for (Index i = 0; i < slot.size; ++i) sums[i] += totals[i];
         return;
       }
       across<T, 4>(slot.size, [&](auto span) MARLX_INLINE_LAMBDA {
@@ -79,11 +85,14 @@ class Gradients {
     }
 
     void end_run() {
+      const bool is_whole = run_.begin == run_.set_begin && run_.end == run_.set_end;
       for (int s = 0; s < all_.count_; ++s) {
         const Slot& slot = all_.slots_[s];
-        if (!slot.is_vector) continue;
         T* to = target(slot);
-        for (Index i = 0; i < slot.size; ++i) to[i] = static_cast<T>(sums_[slot.sums_offset + i]);
+        for (Index i = 0; slot.is_vector && i < slot.size; ++i) {
+          to[i] = static_cast<T>(sums_[slot.sums_offset + i]);
+        }
+        if (is_whole) round_off(slot, run_, 0, slot.size);
       }
     }
 
@@ -91,11 +100,23 @@ class Gradients {
     friend Gradients;
 
     T* target(const auto& slot) const {
-      return run_.begin == run_.set_begin ? all_.final_place(slot, run_) : spare_ + slot.offset;
+      return run_.begin == run_.set_begin ? total(slot, run_) : spare_ + slot.offset;
+    }
+
+    // Where the sum of a set that begins in this part is.
+    T* total(const auto& slot, const Run& run) const {
+      if (is_half(all_.dtype_)) return unrounded_ + slot.offset;
+      return reinterpret_cast<T*>(all_.final_place(slot, run, 0));
+    }
+
+    void round_off(const auto& slot, const Run& run, Index begin, Index end) const {
+      if (!is_half(all_.dtype_) || begin == end) return;
+      write_stored(all_.final_place(slot, run, begin), all_.dtype_, total(slot, run) + begin,
+                   end - begin);
     }
 
     const Gradients& all_;
-    T* spare_;
+    T *spare_, *unrounded_;
     double* sums_;
     Run run_{};
   };
@@ -105,16 +126,25 @@ class Gradients {
   void merge(ArenaOf arena_of) const {
     if (!needs_spares_) return;
     const int parts = split_.parts();
+    const auto share_of = [&](int part) {
+      Arena arena = arena_of(part);
+      return Part(*this, arena);
+    };
     in_parallel(parts, split_.threads(), [&](int slice) {
-      for (int part = 1; part < parts; ++part) {
-        if (!starts_inside_set(part)) continue;
-        const Run run = split_.run_from(split_.boundary(part));
-        Arena arena = arena_of(part);
-        const T* spare = Part(*this, arena).spare_;
+      for (int part = 1, first_of_set = 0; part < parts; ++part) {
+        const Index index = split_.boundary(part);
+        if (index == split_.team().total_rows()) break;
+        const Run run = split_.run_from(index);
+        if (split_.boundary(part - 1) <= run.set_begin) first_of_set = part - 1;
+        if (!split_.starts_inside_set(part)) continue;
+        const Part first = share_of(first_of_set), other = share_of(part);
         for (int s = 0; s < count_; ++s) {
           const Slot& slot = slots_[s];
-          const Index begin = slot.size * slice / parts, end = slot.size * (slice + 1) / parts;
-          add_row(final_place(slot, run) + begin, spare + slot.offset + begin, end - begin);
+          const Index piece = round_up(ceil_div(slot.size, parts), kCacheLineBytes);
+          const Index begin = smaller(slice * piece, slot.size);
+          const Index end = smaller(begin + piece, slot.size);
+          add_row(first.total(slot, run) + begin, other.spare_ + slot.offset + begin, end - begin);
+          if (run.set_end <= split_.boundary(part + 1)) first.round_off(slot, run, begin, end);
         }
       }
     });
@@ -122,15 +152,14 @@ class Gradients {
 
  private:
   struct Slot {
-    T* gradient;
+    void* gradient;
     Index size, offset, sums_offset;
     bool is_vector;
   };
 
   void add(const Parameter& parameter, Index size, bool is_vector) {
     if (!parameter.gradient) return;
-    slots_[count_++] = {static_cast<T*>(parameter.gradient), size, total_size_, vector_size_,
-                        is_vector};
+    slots_[count_++] = {parameter.gradient, size, total_size_, vector_size_, is_vector};
     total_size_ += round_up(size, kLanes<T>);
     if (is_vector) vector_size_ += size;
   }
@@ -141,24 +170,14 @@ class Gradients {
     return *slot;
   }
 
-  T* final_place(const Slot& slot, const Run& run) const {
-    return slot.gradient + (run.ensemble * split_.team().sets + run.set) * slot.size;
-  }
-
-  bool starts_inside_set(int part) const {
-    const Index begin = split_.boundary(part);
-    return begin < split_.boundary(part + 1) && split_.run_from(begin).set_begin != begin;
-  }
-
-  bool any_starts_inside_set() const {
-    for (int part = 1; part < split_.parts(); ++part) {
-      if (starts_inside_set(part)) return true;
-    }
-    return false;
+  char* final_place(const Slot& slot, const Run& run, Index element) const {
+    const Index offset = (run.ensemble * split_.team().sets + run.set) * slot.size + element;
+    return static_cast<char*>(slot.gradient) + offset * bytes_of(dtype_);
   }
 
   const Split& split_;
-  const bool needs_spares_ = any_starts_inside_set();
+  const Dtype dtype_;
+  const bool needs_spares_ = split_.any_starts_inside_set();
   Slot slots_[4 * MlpProblem::kMaxLayers];
   int count_ = 0;
   Index total_size_ = 0, vector_size_ = 0;

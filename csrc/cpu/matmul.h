@@ -1,7 +1,7 @@
 // The matrix product that all CPU kernels share: c = a b + addend.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/stored.h"
 
 namespace marlx::cpu::MARLX_TARGET {
 
@@ -31,7 +31,7 @@ struct Extent {
 // The right operand: a matrix read in place, or a copy made by `pack` for repeated use.
 template <class T>
 struct Right {
-  Strided<T> matrix;
+  StoredMatrix matrix;
   const T* packed = nullptr;
 };
 
@@ -41,10 +41,20 @@ MARLX_INLINE Index packed_size(Index depth, Index columns) {
 }
 
 template <class T>
-void pack(T* to, Strided<T> b, Index depth, Index columns);
+void pack(T* to, const StoredMatrix& b, Index depth, Index columns);
 
-// c may overlap only its addend. With threads > 1, a large product is split by columns.
+struct Method {
+  // The problem's. For bfloat16, a target with dot products rounds both operands to it.
+  Dtype dtype;
+  // More than one splits a large product between them.
+  int threads;
+  // Whether b, or c, has to come from beyond the L2 cache.
+  bool is_cold = false;
+};
+
+// One of a's strides is 1, and c may overlap only its addend.
 template <class T>
-void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent, int threads);
+void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent,
+              const Method& method);
 
 }  // namespace marlx::cpu::MARLX_TARGET

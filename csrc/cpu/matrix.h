@@ -3,7 +3,6 @@
 
 #include <type_traits>
 
-#include "core/views.h"
 #include "cpu/target.h"
 
 namespace marlx::cpu::MARLX_TARGET {
@@ -34,9 +33,11 @@ struct Rows {
   MARLX_INLINE Strided<std::remove_const_t<T>> strided() const { return {data, stride, 1}; }
 };
 
+// An odd number of cache lines per row spreads each column over all of the cache's sets.
 template <class T>
-MARLX_INLINE Strided<T> weight_of(const Parameter& weight, Index ensemble, Index set) {
-  return {weight.at<T>(ensemble, set), weight.out, weight.in};
+MARLX_INLINE Index padded(Index width) {
+  constexpr Index kLine = kCacheLineBytes / sizeof(T);
+  return (ceil_div(width, kLine) | 1) * kLine;
 }
 
 // Hands out cache-line-aligned pieces of a block. Without a block it only measures.
@@ -51,12 +52,9 @@ class Arena {
     return block_ ? reinterpret_cast<T*>(block_ + start) : nullptr;
   }
 
-  // An odd number of cache lines per row spreads each column over all of the cache's sets.
   template <class T>
   Rows<T> take_rows(Index rows, Index width) {
-    constexpr Index kLine = kCacheLineBytes / sizeof(T);
-    const Index stride = (ceil_div(width, kLine) | 1) * kLine;
-    return {take<T>(rows * stride), stride};
+    return {take<T>(rows * padded<T>(width)), padded<T>(width)};
   }
 
   Index used() const { return used_; }

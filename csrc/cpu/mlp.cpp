@@ -13,16 +13,11 @@ constexpr Index kTileBytes = 96 * 1024, kLeastTileRows = 16 * kTileRows;
 // Weights that serve this many tiles are packed once, up to this size. Others are packed per tile.
 constexpr Index kLeastPackedTiles = 3, kMostPackedBytes = 2 << 20;
 
-Split split_of(const MlpProblem& problem, const Context& context) {
-  // An activation costs about as much as this many more inputs would.
-  constexpr Index kActivationCost = 16;
-  Index weights = 0, largest = 0;
-  for (int l = 0; l < problem.depth; ++l) {
-    const Layer& layer = problem.layers[l];
-    weights += (layer.in + kActivationCost) * layer.out;
-    largest = larger(largest, layer.in * layer.out);
-  }
-  return Split(problem.team, context.threads, 1, weights, largest);
+// Rows with no gaps suit the activations, unless they are long or would compete for cache sets.
+template <class T>
+Rows<T> as_rows(T* data, Index width) {
+  const Index bytes = width * sizeof(T);
+  return {data, bytes < 1024 && bytes % 256 != 0 ? width : padded<T>(width)};
 }
 
 // What both directions share: two buffers that the layers' outputs alternate between.
@@ -32,18 +27,25 @@ class Worker {
   Worker(const MlpProblem& problem, const Split& split, Arena& arena, bool is_forward)
       : problem(problem),
         team(problem.team),
-        threads(split.column_threads()),
+        method(method_of(problem, split)),
         is_forward(is_forward) {
     for (int l = 0; l < problem.depth; ++l) widest = larger(widest, problem.layers[l].out);
     const Index in = problem.layers[0].in;
     const Index fitting = kTileBytes / sizeof(T) / larger(widest, in) / kTileRows * kTileRows;
     tile_rows = smaller(larger(fitting, kLeastTileRows), RowTile::kMostRows);
+    if (has_large_weights<T>(problem)) tile_rows = RowTile::kMostRows;
     // Forward's scratch is gone before the gradients come, so it can spare a short run the split.
     if (is_forward && 2 * split.longest_run() <= 3 * tile_rows) tile_rows = RowTile::kMostRows;
     tile_rows = equal_tile_rows(split.longest_run(), tile_rows);
-    input = arena.take_rows<T>(tile_rows, in);
-    outputs[0] = arena.take_rows<T>(tile_rows, widest);
-    outputs[1] = arena.take_rows<T>(problem.depth > 1 ? tile_rows : 0, widest);
+    input = as_rows(arena.take_rows<T>(tile_rows, in).data, in);
+    outputs[0] = take_tile(arena, true);
+    outputs[1] = take_tile(arena, problem.depth > 1);
+    for (int l = 0; l < problem.depth; ++l) {
+      const Layer& layer = problem.layers[l];
+      if (is_forward) biases[l] = {layer.bias, problem.dtype, layer.out, arena};
+      norm_weights[l] = {layer.norm_weight, problem.dtype, layer.out, arena};
+      norm_biases[l] = {layer.norm_bias, problem.dtype, layer.out, arena};
+    }
 
     Index room =
         split.longest_run() < kLeastPackedTiles * tile_rows ? 0 : kMostPackedBytes / sizeof(T);
@@ -62,20 +64,35 @@ class Worker {
     return is_forward ? Extent{rows, layer.out, layer.in} : Extent{rows, layer.in, layer.out};
   }
 
-  Strided<T> weight(const Run& run, int l) const {
-    const Strided<T> matrix = weight_of<T>(problem.layers[l].weight, run.ensemble, run.set);
+  T* take_tile(Arena& arena, bool is_needed) const {
+    return arena.take_rows<T>(is_needed ? tile_rows : 0, widest).data;
+  }
+  Rows<T> as_layer(T* tile, int l) const { return as_rows(tile, problem.layers[l].out); }
+  Rows<T> output(int l) const { return as_layer(outputs[l % 2], l); }
+
+  StoredMatrix weight(const Run& run, int l) const {
+    const StoredMatrix matrix(problem.layers[l].weight, problem.dtype, run.ensemble, run.set);
     return is_forward ? matrix.transposed() : matrix;
   }
 
-  void pack_weights(const Run& run) {
+  Norm<T> norm(int l) const {
+    const Layer& layer = problem.layers[l];
+    return {norm_weights[l].data(), norm_biases[l].data(), static_cast<T>(layer.norm_eps),
+            layer.out};
+  }
+
+  void select_weights(const Run& run) {
     for (int l = 0; l < problem.depth; ++l) {
       const auto [rows, columns, depth] = extent(l, tile_rows);
       if (packed[l]) pack(packed[l], weight(run, l), depth, columns);
+      biases[l].select(run.ensemble, run.set);
+      norm_weights[l].select(run.ensemble, run.set);
+      norm_biases[l].select(run.ensemble, run.set);
     }
   }
 
   void through_weight(const Output<T>& to, Rows<T> from, const RowTile& tile, int l) const {
-    multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), threads);
+    multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), method);
   }
 
   Rows<T> saved(const RowTile& tile, int l) const {
@@ -88,24 +105,27 @@ class Worker {
 
   const MlpProblem& problem;
   const Team& team;
-  const int threads;
+  const Method method;
   const bool is_forward;
-  T* packed[MlpProblem::kMaxLayers] = {};
+  static constexpr int kMaxLayers = MlpProblem::kMaxLayers;
+  T* packed[kMaxLayers] = {};
+  SetVector<T> biases[kMaxLayers], norm_weights[kMaxLayers], norm_biases[kMaxLayers];
   Index widest = 0, tile_rows;
-  Rows<T> input, outputs[2];
+  Rows<T> input;
+  T* outputs[2];
 };
 
 template <class T>
 class Forward : Worker<T> {
-  using Worker<T>::problem, Worker<T>::team, Worker<T>::input, Worker<T>::outputs;
+  using Worker<T>::problem, Worker<T>::team, Worker<T>::input, Worker<T>::output;
 
  public:
   Forward(const MlpProblem& problem, const Split& split, Arena& arena)
       : Worker<T>(problem, split, arena, true) {}
 
   void operator()(const Run& run) {
-    this->pack_weights(run);
-    for_each_tile(team, run, this->tile_rows, [&](const RowTile& tile) {
+    this->select_weights(run);
+    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       tile.gather(input, problem.x, team.input_mask, 0, problem.layers[0].in);
       Rows<T> values = input;
       for (int l = 0; l < problem.depth; ++l) values = apply_layer(tile, l, values);
@@ -116,14 +136,14 @@ class Forward : Worker<T> {
  private:
   Rows<T> apply_layer(const RowTile& tile, int l, Rows<T> from) {
     const Layer& layer = problem.layers[l];
-    const Index ensemble = tile.run.ensemble, set = tile.run.set;
-    const Rows<T> to = outputs[l % 2];
-    this->through_weight(Output<T>::with_bias(to, layer.bias.at<T>(ensemble, set)), from, tile, l);
+
+    const Rows<T> to = output(l);
+    this->through_weight(Output<T>::with_bias(to, this->biases[l].data()), from, tile, l);
 
     Rows<T> kept = this->saved(tile, l);
     if (layer.has_norm) {
       // Backward rebuilds everything else from the norm's input.
-      const Norm<T> norm(layer, ensemble, set);
+      const Norm<T> norm = this->norm(l);
       for (Index r = 0; r < tile.count; ++r) {
         if (kept.data) copy_row(kept[r], to[r], layer.out);
         norm.forward(to[r], to[r], nullptr);
@@ -137,7 +157,7 @@ class Forward : Worker<T> {
 
 template <class T>
 class Backward : Worker<T> {
-  using Worker<T>::problem, Worker<T>::team, Worker<T>::input, Worker<T>::outputs;
+  using Worker<T>::problem, Worker<T>::team, Worker<T>::input, Worker<T>::output;
   using Share = typename Gradients<T>::Part;
 
  public:
@@ -153,30 +173,30 @@ class Backward : Worker<T> {
         lowest_ = l;
       }
     }
-    rebuilt_ = arena.take_rows<T>(any_rebuilt ? this->tile_rows : 0, this->widest);
-    unit_ = arena.take_rows<T>(any_norm ? this->tile_rows : 0, this->widest);
+    rebuilt_ = this->take_tile(arena, any_rebuilt);
+    unit_ = this->take_tile(arena, any_norm);
   }
 
   void operator()(const Run& run, Share& share) {
-    this->pack_weights(run);
-    for_each_tile(team, run, this->tile_rows, [&](const RowTile& tile) {
+    this->select_weights(run);
+    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       const int last = problem.depth - 1;
-      tile.gather(outputs[last % 2], problem.dy, team.output_mask, 0, problem.layers[last].out);
+      tile.gather(output(last), problem.dy, team.output_mask, 0, problem.layers[last].out);
       if (problem.is_saved(last)) undo_epilogue(tile, last, share);
       for (int l = last; l >= lowest_; --l) undo_product(tile, l, share);
     });
   }
 
  private:
-  // From the gradient of layer l's product, in outputs[l % 2], to that of the layer below.
+  // From the gradient of layer l's product, in output(l), to that of the layer below.
   void undo_product(const RowTile& tile, int l, Share& share) {
     const Layer& layer = problem.layers[l];
-    const Rows<T> grad = outputs[l % 2];
+    const Rows<T> grad = output(l);
     share.add_columns(layer.bias, grad, tile.count);
 
     Rows<T> below = input;
     if (l > lowest_) {
-      this->through_weight({outputs[(l - 1) % 2], {}}, grad, tile, l);
+      this->through_weight({output(l - 1), {}}, grad, tile, l);
       below = undo_epilogue(tile, l - 1, share);
     } else if (l > 0 && layer.weight.gradient) {
       below = rebuild_output(tile, l - 1);
@@ -192,28 +212,28 @@ class Backward : Worker<T> {
     }
   }
 
-  // Takes outputs[l % 2] from the gradient of layer l's output to that of its product.
+  // Takes output(l) from the gradient of layer l's output to that of its product.
   // Returns the layer's output.
   Rows<T> undo_epilogue(const RowTile& tile, int l, Share& share) {
     const Layer& layer = problem.layers[l];
-    const Rows<T> grad = outputs[l % 2];
+    const Rows<T> grad = output(l);
     const Rows<T> kept = kept_by_activation(tile, l);
-    const Rows<T> output = keeps_output(layer) ? kept : rebuilt_;
-    if (layer.activation != 0) activate_backward<T>(layer, grad, kept, output, tile.count);
+    const Rows<T> result = keeps_output(layer) ? kept : rebuilt(l);
+    if (layer.activation != 0) activate_backward<T>(layer, grad, kept, result, tile.count);
     if (layer.has_norm) {
       share.add_columns(layer.norm_bias, grad, tile.count);
-      share.add_columns(layer.norm_weight, grad, tile.count, unit_);
-      const Norm<T> norm(layer, tile.run.ensemble, tile.run.set);
-      for (Index r = 0; r < tile.count; ++r) norm.backward(grad[r], unit_[r], scales_[r]);
+      share.add_columns(layer.norm_weight, grad, tile.count, unit(l));
+      const Norm<T> norm = this->norm(l);
+      for (Index r = 0; r < tile.count; ++r) norm.backward(grad[r], unit(l)[r], scales_[r]);
     }
-    return output;
+    return result;
   }
 
   Rows<T> rebuild_output(const RowTile& tile, int l) {
     const Rows<T> kept = kept_by_activation(tile, l);
     if (keeps_output(problem.layers[l])) return kept;
-    activate<T>(problem.layers[l], rebuilt_, kept, {}, tile.count);
-    return rebuilt_;
+    activate<T>(problem.layers[l], rebuilt(l), kept, {}, tile.count);
+    return rebuilt(l);
   }
 
   // Behind a norm it has to be computed again, which also fills unit_ and scales_.
@@ -221,38 +241,38 @@ class Backward : Worker<T> {
     const Layer& layer = problem.layers[l];
     const Rows<T> saved = this->saved(tile, l);
     if (!layer.has_norm) return saved;
-    const Norm<T> norm(layer, tile.run.ensemble, tile.run.set);
+    const Norm<T> norm = this->norm(l);
     for (Index r = 0; r < tile.count; ++r)
-      scales_[r] = norm.forward(rebuilt_[r], saved[r], unit_[r]);
-    if (keeps_output(layer)) activate<T>(layer, rebuilt_, rebuilt_, {}, tile.count);
-    return rebuilt_;
+      scales_[r] = norm.forward(rebuilt(l)[r], saved[r], unit(l)[r]);
+    if (keeps_output(layer)) activate<T>(layer, rebuilt(l), rebuilt(l), {}, tile.count);
+    return rebuilt(l);
   }
 
+  Rows<T> rebuilt(int l) const { return this->as_layer(rebuilt_, l); }
+  Rows<T> unit(int l) const { return this->as_layer(unit_, l); }
+
   int lowest_ = MlpProblem::kMaxLayers;  // no layer below it has a gradient to give
-  Rows<T> rebuilt_, unit_;
+  T *rebuilt_, *unit_;
   T scales_[RowTile::kMostRows];
 };
 
 }  // namespace
 
 void mlp_forward(const MlpProblem& problem, const Context& context) {
-  with_scalar_type(problem.dtype, [&]<class T>(T) {
-    run_forward<Forward<T>>(problem, split_of(problem, context), context);
-  });
+  with_scalar_type(problem.dtype, [&]<class T>(T) { run_forward<Forward<T>>(problem, context); });
 }
 
 void mlp_backward(const MlpProblem& problem, const Context& context) {
   with_scalar_type(problem.dtype, [&]<class T>(T) {
-    const Split split = split_of(problem, context);
-    Gradients<T> gradients(split);
-    for (int l = 0; l < problem.depth; ++l) {
-      const Layer& layer = problem.layers[l];
-      gradients.add_matrix(layer.weight, layer.out * layer.in);
-      gradients.add_vector(layer.bias, layer.out);
-      gradients.add_vector(layer.norm_weight, layer.out);
-      gradients.add_vector(layer.norm_bias, layer.out);
-    }
-    run_backward<Backward<T>>(problem, split, gradients, context);
+    run_backward<Backward<T>, T>(problem, context, [&](Gradients<T>& gradients) {
+      for (int l = 0; l < problem.depth; ++l) {
+        const Layer& layer = problem.layers[l];
+        gradients.add_matrix(layer.weight, layer.out * layer.in);
+        gradients.add_vector(layer.bias, layer.out);
+        gradients.add_vector(layer.norm_weight, layer.out);
+        gradients.add_vector(layer.norm_bias, layer.out);
+      }
+    });
   });
 }
 

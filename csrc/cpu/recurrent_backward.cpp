@@ -4,18 +4,20 @@
 namespace marlx::cpu::MARLX_TARGET {
 namespace {
 
-// The depth of each weight-gradient product, which has to repay a pass over that gradient.
-constexpr Index kChunkLines = 16 * kTileRows;
+// The lines are the depth of each weight-gradient product, which has to repay a pass over that
+// gradient.
+constexpr Chunk kChunk{16 * kTileRows, 2 * kTileRows};
 
 template <class T, class Cell>
 class Backward : SequenceWorker<T, Cell> {
   using Base = SequenceWorker<T, Cell>;
-  using Base::problem, Base::hidden, Base::gates, Base::threads, Base::kInterval;
+  using Base::problem, Base::hidden, Base::gates, Base::method, Base::kInterval;
   using Share = typename Gradients<T>::Part;
 
  public:
   Backward(const RecurrentProblem& problem, const Split& split, Arena& arena)
-      : Base(problem, split, arena, kChunkLines, kInterval, kChunkLines / kInterval),
+      : Base(problem, split, arena, has_large_weights<T>(problem) ? kLargeChunk : kChunk,
+             kInterval),
         packed_(packs(problem, split) ? arena.take<T>(packed_size<T>(gates, hidden)) : nullptr),
         before_(arena.take_rows<T>(this->chunk_lines, Cell::kStates * hidden)),
         d_input_(arena.take_rows<T>(this->chunk_lines, gates)),
@@ -25,8 +27,9 @@ class Backward : SequenceWorker<T, Cell> {
         incoming_(arena.take<T>(hidden)) {}
 
   void operator()(const Run& run, Share& share) {
-    if (packed_) pack(packed_, weight_hh(run), gates, hidden);
-    for_each_tile(problem.team, run, this->tile_rows, [&](const RowTile& tile) {
+    this->select_biases(run);
+    if (packed_) pack(packed_, this->weight(run, Source::kHidden), gates, hidden);
+    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       for (Index i = 0; i < tile.count; ++i) zero_row(d_state_[i], Cell::kStates * hidden);
       for (Index end = problem.steps; end > 0;) {
         const Index first = (end - 1) / this->chunk_steps * this->chunk_steps;
@@ -47,10 +50,6 @@ class Backward : SequenceWorker<T, Cell> {
   static bool packs(const RecurrentProblem& problem, const Split& split) {
     const Index lines = problem.team.total_rows() * problem.steps / split.parts();
     return problem.steps > 1 && lines >= 10 * problem.hidden;
-  }
-
-  Strided<T> weight_hh(const Run& run) const {
-    return weight_of<T>(problem.weight_hh, run.ensemble, run.set);
   }
 
   Rows<T> kept_at(const RowTile& tile, Index step) const {
@@ -104,9 +103,7 @@ class Backward : SequenceWorker<T, Cell> {
   void undo_step(const RowTile& tile, Index step, Index line) {
     const Rows<T> kept = kept_at(tile, step);
     for (Index i = 0; i < tile.count; ++i) {
-      if (step > 0 && problem.dy.data && problem.dy.feature == 1) {
-        prefetch_row(tile.at<const T>(problem.dy, i, step - 1), hidden);
-      }
+      if (step > 0) tile.prefetch(problem.dy, i, step - 1, hidden);
       if (this->writes_state(tile, i, step)) {
         for (int s = 0; s < Cell::kStates; ++s) receive(problem.d_state_out[s], s, tile, i, step);
       }
@@ -122,7 +119,8 @@ class Backward : SequenceWorker<T, Cell> {
     }
     if (step > 0 || problem.d_state[0].data) {
       multiply(Output<T>::adding_if(true, d_state_), d_hidden_.from(line).strided(),
-               {weight_hh(tile.run), packed_}, {tile.count, hidden, gates}, threads);
+               {this->weight(tile.run, Source::kHidden), packed_}, {tile.count, hidden, gates},
+               method);
     }
     for (Index i = 0; i < tile.count; ++i) {
       const bool restarts = step == 0 || this->is_init(tile, i, step);
@@ -136,8 +134,11 @@ class Backward : SequenceWorker<T, Cell> {
   // Adds an output's gradient to that of state s.
   void receive(const Batch& grad, int s, const RowTile& tile, Index i, Index step) {
     if (!grad.data) return;
-    const T* from = tile.at<const T>(grad, i, step);
-    if (grad.feature != 1) tile.read_row(incoming_, grad, i, step, hidden), from = incoming_;
+    const T* from = reinterpret_cast<const T*>(tile.at(grad, i, step));
+    if (grad.feature != 1 || is_half(problem.dtype)) {
+      tile.read_row(incoming_, grad, i, step, hidden);
+      from = incoming_;
+    }
     add_row(d_state_[i] + s * hidden, from, hidden);
   }
 
@@ -153,9 +154,8 @@ class Backward : SequenceWorker<T, Cell> {
     if (problem.weight_ih.gradient) this->gather_input(tile, first, steps);
     share.add_product(problem.weight_ih, is_first, d_input_, this->input, lines, gates, problem.in);
     if (!problem.dx.data) return;
-    multiply<T>({this->input, {}}, d_input_.strided(),
-                {weight_of<T>(problem.weight_ih, tile.run.ensemble, tile.run.set)},
-                {lines, problem.in, gates}, threads);
+    multiply<T>({this->input, {}}, d_input_.strided(), {this->weight(tile.run, Source::kInput)},
+                {lines, problem.in, gates}, method);
     for (Index s = 0; s < steps; ++s) {
       tile.scatter(problem.dx, this->input.from(s * tile.count), problem.team.input_mask, first + s,
                    problem.in);
@@ -205,14 +205,13 @@ class Backward : SequenceWorker<T, Cell> {
 void recurrent_backward(const RecurrentProblem& problem, const Context& context) {
   with_scalar_type(problem.dtype, [&]<class T>(T) {
     math::Cells::visit(problem.cell, [&]<class Cell>(Cell) {
-      const Split split = split_of<Cell>(problem, context);
       const Index gates = Cell::kGates * problem.hidden;
-      Gradients<T> gradients(split);
-      gradients.add_matrix(problem.weight_ih, gates * problem.in);
-      gradients.add_matrix(problem.weight_hh, gates * problem.hidden);
-      gradients.add_vector(problem.bias_ih, gates);
-      gradients.add_vector(problem.bias_hh, gates);
-      run_backward<Backward<T, Cell>>(problem, split, gradients, context);
+      run_backward<Backward<T, Cell>, T>(problem, context, [&](Gradients<T>& gradients) {
+        gradients.add_matrix(problem.weight_ih, gates * problem.in);
+        gradients.add_matrix(problem.weight_hh, gates * problem.hidden);
+        gradients.add_vector(problem.bias_ih, gates);
+        gradients.add_vector(problem.bias_hh, gates);
+      });
     });
   });
 }

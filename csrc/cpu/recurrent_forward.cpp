@@ -4,10 +4,9 @@
 namespace marlx::cpu::MARLX_TARGET {
 namespace {
 
-// Enough to repay packing W_ih for each chunk.
-constexpr Index kChunkLines = 12 * kTileRows;
-// Enough to hide the streaming of W_hh, and few enough to leave it room in the L2 cache.
-constexpr Index kLeastTileRows = 4 * kTileRows;
+// Enough lines to repay packing W_ih for each chunk. Enough rows to hide the streaming of W_hh, and
+// few enough to leave it room in the L2 cache.
+constexpr Chunk kChunk{12 * kTileRows, 4 * kTileRows};
 // W_hh is used at every step, so it is packed once, unless the sequence is too short to repay it.
 constexpr Index kLeastPackedSteps = 4;
 
@@ -18,7 +17,7 @@ class Forward : SequenceWorker<T, Cell> {
 
  public:
   Forward(const RecurrentProblem& problem, const Split& split, Arena& arena)
-      : Base(problem, split, arena, kChunkLines, 1, kLeastTileRows),
+      : Base(problem, split, arena, has_large_weights<T>(problem) ? kLargeChunk : kChunk, 1),
         packed_(problem.steps < kLeastPackedSteps ? nullptr
                                                   : arena.take<T>(packed_size<T>(hidden, gates))),
         from_input_(arena.take_rows<T>(this->chunk_lines, gates)),
@@ -26,9 +25,9 @@ class Forward : SequenceWorker<T, Cell> {
         state_(arena.take_rows<T>(this->tile_rows, Cell::kStates * hidden)) {}
 
   void operator()(const Run& run) {
-    const Strided<T> weight_hh = weight_of<T>(problem.weight_hh, run.ensemble, run.set);
-    if (packed_) pack(packed_, weight_hh.transposed(), hidden, gates);
-    for_each_tile(problem.team, run, this->tile_rows, [&](const RowTile& tile) {
+    this->select_biases(run);
+    if (packed_) pack(packed_, this->weight(run, Source::kHidden).transposed(), hidden, gates);
+    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       for (Index first = 0; first < problem.steps; first += this->chunk_steps) {
         const Index steps = smaller(this->chunk_steps, problem.steps - first);
         this->gather_input(tile, first, steps);
@@ -50,18 +49,18 @@ class Forward : SequenceWorker<T, Cell> {
       kept = {};
     }
     for (Index i = 0; i < tile.count; ++i) {
-      if (i + 1 < tile.count) prefetch_row(tile.at<T>(problem.y, i + 1, step), hidden);
-      T* y = tile.at<T>(problem.y, i, step);
+      if (i + 1 < tile.count) tile.prefetch(problem.y, i + 1, step, hidden);
       if (tile.is_active(i, step)) {
-        apply_cell(y, state_[i], kept.from(i).data, from_input[i], from_hidden_[i], hidden);
+        apply_cell(state_[i], kept.from(i).data, from_input[i], from_hidden_[i], hidden);
+        tile.write_row(problem.y, i, step, state_[i], hidden);
       } else {
-        zero_row(y, hidden);
+        tile.clear_row(problem.y, i, step, hidden);
       }
       this->emit(problem.state_out, state_[i], this->writes_state(tile, i, step), tile, i, step);
     }
   }
 
-  static void apply_cell(T* y, T* state_row, T* kept_row, const T* from_input, const T* from_hidden,
+  static void apply_cell(T* state_row, T* kept_row, const T* from_input, const T* from_hidden,
                          Index hidden) {
     across<T, kCellVectors>(hidden, [=](auto span) MARLX_INLINE_LAMBDA {
       typename decltype(span)::V kept[Cell::kKept], state[Cell::kStates];
@@ -70,7 +69,6 @@ class Forward : SequenceWorker<T, Cell> {
       load_each(state, span, state_row, hidden);
       Cell::advance(kept, state);
       store_each(state_row, hidden, span, state);
-      span.store(y, state[0]);
     });
   }
 
@@ -82,9 +80,8 @@ class Forward : SequenceWorker<T, Cell> {
 
 void recurrent_forward(const RecurrentProblem& problem, const Context& context) {
   with_scalar_type(problem.dtype, [&]<class T>(T) {
-    math::Cells::visit(problem.cell, [&]<class Cell>(Cell) {
-      run_forward<Forward<T, Cell>>(problem, split_of<Cell>(problem, context), context);
-    });
+    math::Cells::visit(problem.cell,
+                       [&]<class Cell>(Cell) { run_forward<Forward<T, Cell>>(problem, context); });
   });
 }
 

@@ -1,5 +1,5 @@
 // The rows that one thread takes through a whole network, and their way in and out of scratch.
-// Strides, shared weight sets, padding and absent agents all end here.
+// Strides, dtypes, shared weight sets, padding and absent agents all end here.
 #pragma once
 
 #include "cpu/matmul.h"
@@ -12,8 +12,8 @@ class RowTile {
  public:
   static constexpr Index kMostRows = 32 * kTileRows;
 
-  RowTile(const Team& team, const Run& run, Index first, Index count)
-      : run(run), first(first), count(count), team_(team) {
+  RowTile(const Team& team, Dtype dtype, const Run& run, Index first, Index count)
+      : run(run), first(first), count(count), team_(team), dtype_(dtype), bytes_(bytes_of(dtype)) {
     const Index position = team.first_position(run.set);
     const Index members = team.first_position(run.set + 1) - position;
     // A set's agents take turns, which is the order in which they lie in memory.
@@ -25,9 +25,8 @@ class RowTile {
     }
   }
 
-  template <class T>
-  MARLX_INLINE T* at(const Batch& batch, Index i, Index step) const {
-    return batch.at<T>(run.ensemble, row_[i], step, agent_[i]);
+  MARLX_INLINE char* at(const Batch& batch, Index i, Index step) const {
+    return Locator(*this, batch, step)[i];
   }
   MARLX_INLINE bool flag(const Batch& batch, Index i, Index step, bool if_absent) const {
     return batch.flag(run.ensemble, row_[i], step, agent_[i], if_absent);
@@ -40,23 +39,29 @@ class RowTile {
   template <class T>
   MARLX_INLINE void read_row(T* to, const Batch& batch, Index i, Index step, Index width) const {
     if (!batch.data) return zero_row(to, width);
-    const T* from = at<const T>(batch, i, step);
-    if (batch.feature == 1) return copy_row(to, from, width);
-    for (Index f = 0; f < width; ++f) to[f] = from[f * batch.feature];
+    read_stored(to, at(batch, i, step), dtype_, width, batch.feature);
+  }
+  template <class T>
+  MARLX_INLINE void write_row(const Batch& batch, Index i, Index step, const T* from,
+                              Index width) const {
+    write_stored(at(batch, i, step), dtype_, from, width);
+  }
+  MARLX_INLINE void clear_row(const Batch& batch, Index i, Index step, Index width) const {
+    memset(at(batch, i, step), 0, width * bytes_);
+  }
+  MARLX_INLINE void prefetch(const Batch& batch, Index i, Index step, Index width) const {
+    if (batch.data && batch.feature == 1) prefetch_row(at(batch, i, step), width * bytes_);
   }
 
   // Both put zeros for inactive agents and masked features.
   template <class T>
   void gather(Rows<T> to, const Batch& batch, const Batch& mask, Index step, Index width) const {
-    const Locator<const T> from(*this, batch, step);
     if (batch.feature == 1 && !team_.active.data) {
-      // The rows lie far apart, where the hardware would not look ahead.
-      constexpr Index kAhead = 16;
-      for (Index i = 0; i < smaller(kAhead, count); ++i) prefetch_row(from[i], width);
-      for (Index i = 0; i < count; ++i) {
-        if (i + kAhead < count) prefetch_row(from[i + kAhead], width);
-        copy_row(to[i], from[i], width);
-      }
+      with_stored_type<T>(dtype_, [&]<class S>(S) MARLX_INLINE_LAMBDA {
+        for_each_row<S>(batch, step, width, [=](Index i, S* from) MARLX_INLINE_LAMBDA {
+          copy_row(to[i], from, width);
+        });
+      });
     } else {
       for (Index i = 0; i < count; ++i) {
         read_row(to[i], is_active(i, step) ? batch : kAbsent, i, step, width);
@@ -68,11 +73,13 @@ class RowTile {
   template <class T>
   void scatter(const Batch& batch, Rows<T> from, const Batch& mask, Index step, Index width) const {
     for (Index i = 0; mask.data && i < count; ++i) apply_mask(from[i], mask, i, width);
-    const Locator<T> to(*this, batch, step);
-    const bool all_active = !team_.active.data;
-    for (Index i = 0; i < count; ++i) {
-      all_active || is_active(i, step) ? copy_row(to[i], from[i], width) : zero_row(to[i], width);
+    for (Index i = 0; team_.active.data && i < count; ++i) {
+      if (!is_active(i, step)) zero_row(from[i], width);
     }
+    with_stored_type<T>(dtype_, [&]<class S>(S) MARLX_INLINE_LAMBDA {
+      for_each_row<S>(batch, step, width,
+                      [=](Index i, S* to) MARLX_INLINE_LAMBDA { copy_row(to, from[i], width); });
+    });
   }
 
   static constexpr Batch kAbsent{};
@@ -82,26 +89,39 @@ class RowTile {
 
  private:
   // `at` for one step, from local copies of the strides that no store can be thought to change.
-  template <class T>
   struct Locator {
     const RowTile& tile;
-    T* const base;
+    char* const base;
     const Index row, agent;
 
-    Locator(const RowTile& tile, const Batch& batch, Index step)
+    MARLX_INLINE Locator(const RowTile& tile, const Batch& batch, Index step)
         : tile(tile),
-          base(batch.at<T>(tile.run.ensemble, 0, step, 0)),
-          row(batch.row),
-          agent(batch.agent) {}
-    MARLX_INLINE T* operator[](Index i) const {
+          base(static_cast<char*>(batch.data) +
+               (tile.run.ensemble * batch.ensemble + step * batch.step) * tile.bytes_),
+          row(batch.row * tile.bytes_),
+          agent(batch.agent * tile.bytes_) {}
+    MARLX_INLINE char* operator[](Index i) const {
       return base + tile.row_[i] * row + tile.agent_[i] * agent;
     }
   };
 
+  // Calls body(i, row i). The rows lie far apart, where the hardware would not look ahead.
+  template <class S, class Body>
+  MARLX_INLINE void for_each_row(const Batch& batch, Index step, Index width, Body body) const {
+    constexpr Index kAhead = 16;
+    const Locator rows(*this, batch, step);
+    const Index bytes = width * sizeof(S), total = count;
+    for (Index i = 0; i < smaller(kAhead, total); ++i) prefetch_row(rows[i], bytes);
+    for (Index i = 0; i < total; ++i) {
+      if (i + kAhead < total) prefetch_row(rows[i + kAhead], bytes);
+      body(i, reinterpret_cast<S*>(rows[i]));
+    }
+  }
+
   // Masks are contiguous.
   template <class T>
   MARLX_INLINE void apply_mask(T* __restrict row, const Batch& mask, Index i, Index width) const {
-    const std::uint8_t* keep = at<const std::uint8_t>(mask, i, 0);
+    const std::uint8_t* keep = mask.at<const std::uint8_t>(0, 0, 0, agent_[i]);
     for (Index f = 0; f < width; ++f) {
       const T value = row[f];
       row[f] = keep[f] ? value : 0;
@@ -109,6 +129,8 @@ class RowTile {
   }
 
   const Team& team_;
+  const Dtype dtype_;
+  const Index bytes_;
   Index row_[kMostRows], agent_[kMostRows];
 };
 
@@ -119,11 +141,11 @@ MARLX_INLINE Index equal_tile_rows(Index rows, Index most_rows) {
 }
 
 // Calls body(tile) for about equal tiles of at most `most_rows` that cover the run.
-template <class Body>
-void for_each_tile(const Team& team, const Run& run, Index most_rows, Body body) {
+template <class Problem, class Body>
+void for_each_tile(const Problem& problem, const Run& run, Index most_rows, Body body) {
   const Index size = equal_tile_rows(run.end - run.begin, most_rows);
   for (Index first = run.begin; first < run.end; first += size) {
-    body(RowTile(team, run, first, smaller(size, run.end - first)));
+    body(RowTile(problem.team, problem.dtype, run, first, smaller(size, run.end - first)));
   }
 }
 

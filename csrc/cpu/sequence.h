@@ -9,13 +9,6 @@ namespace marlx::cpu::MARLX_TARGET {
 // Registers side by side in a cell, whose gates are already independent of each other.
 constexpr int kCellVectors = 2;
 
-template <class Cell>
-Split split_of(const RecurrentProblem& problem, const Context& context) {
-  const Index gates = Cell::kGates * problem.hidden;
-  return Split(problem.team, context.threads, problem.steps, gates * (problem.in + problem.hidden),
-               gates * problem.hidden);
-}
-
 // Both move kCount values of each hidden unit in `span`, which lie `stride` apart.
 template <class Span, class T, class V, int kCount>
 MARLX_INLINE void load_each(V (&values)[kCount], Span span, const T* from, Index stride) {
@@ -45,35 +38,53 @@ MARLX_INLINE T* kept_of(Span span, T* row) {
 
 enum class Source { kInput, kHidden };
 
+// About `lines` rows x steps, of at least `least_rows` rows if the run has them.
+struct Chunk {
+  Index lines, least_rows;
+};
+// For large weights: enough rows to hide each step's fetch of W_hh.
+constexpr Chunk kLargeChunk{RowTile::kMostRows, 8 * kTileRows};
+
 // A tile of rows goes through the whole sequence, a chunk of steps at a time. Products that do not
 // depend on the state are done once per chunk, on rows x steps lines. In scratch, one row holds
 // its states, or its gates, side by side.
 template <class T, class Cell>
 class SequenceWorker {
  protected:
-  // A chunk has about `lines` lines, and a multiple of `step_multiple` steps. A tile has at least
-  // `least_rows` rows, if the run does.
-  SequenceWorker(const RecurrentProblem& problem, const Split& split, Arena& arena, Index lines,
-                 Index step_multiple, Index least_rows)
+  // A chunk has a multiple of `step_multiple` steps.
+  SequenceWorker(const RecurrentProblem& problem, const Split& split, Arena& arena, Chunk chunk,
+                 Index step_multiple)
       : problem(problem),
         team(problem.team),
-        threads(split.column_threads()),
+        method(method_of(problem, split)),
         hidden(problem.hidden),
         gates(Cell::kGates * hidden),
-        tile_rows(smaller(split.longest_run(), larger(least_rows, lines / problem.steps))),
-        chunk_steps(smaller(problem.steps, round_up(ceil_div(lines, tile_rows), step_multiple))),
+        tile_rows(
+            smaller(split.longest_run(), larger(chunk.least_rows, chunk.lines / problem.steps))),
+        chunk_steps(
+            smaller(problem.steps, round_up(ceil_div(chunk.lines, tile_rows), step_multiple))),
         chunk_lines(tile_rows * chunk_steps),
-        input(arena.take_rows<T>(chunk_lines, problem.in)) {}
+        input(arena.take_rows<T>(chunk_lines, problem.in)),
+        bias_ih_(problem.bias_ih, problem.dtype, gates, arena),
+        bias_hh_(problem.bias_hh, problem.dtype, gates, arena) {}
+
+  void select_biases(const Run& run) {
+    bias_ih_.select(run.ensemble, run.set);
+    bias_hh_.select(run.ensemble, run.set);
+  }
+
+  StoredMatrix weight(const Run& run, Source source) const {
+    const Parameter& stack = source == Source::kHidden ? problem.weight_hh : problem.weight_ih;
+    return {stack, problem.dtype, run.ensemble, run.set};
+  }
 
   // to = from W^T + bias, where `packed` is W^T or null.
   void project(Rows<T> to, Rows<T> from, Index lines, const Run& run, Source source,
                const T* packed = nullptr) const {
     const bool is_hidden = source == Source::kHidden;
-    const Parameter& weight = is_hidden ? problem.weight_hh : problem.weight_ih;
-    const Parameter& bias = is_hidden ? problem.bias_hh : problem.bias_ih;
-    multiply(Output<T>::with_bias(to, bias.at<T>(run.ensemble, run.set)), from.strided(),
-             {weight_of<T>(weight, run.ensemble, run.set).transposed(), packed},
-             {lines, gates, is_hidden ? hidden : problem.in}, threads);
+    multiply(Output<T>::with_bias(to, (is_hidden ? bias_hh_ : bias_ih_).data()), from.strided(),
+             {weight(run, source).transposed(), packed},
+             {lines, gates, is_hidden ? hidden : problem.in}, method);
   }
 
   // The kept values of the hidden units in `span`.
@@ -123,8 +134,8 @@ class SequenceWorker {
     if (!due && !problem.stored) return;
     for (int s = 0; s < Cell::kStates; ++s) {
       if (!to[s].data) continue;
-      T* row = tile.at<T>(to[s], i, step);
-      due ? copy_row(row, state + s * hidden, hidden) : zero_row(row, hidden);
+      due ? tile.write_row(to[s], i, step, state + s * hidden, hidden)
+          : tile.clear_row(to[s], i, step, hidden);
     }
   }
 
@@ -150,9 +161,12 @@ class SequenceWorker {
 
   const RecurrentProblem& problem;
   const Team& team;
-  const int threads;
+  const Method method;
   const Index hidden, gates, tile_rows, chunk_steps, chunk_lines;
   const Rows<T> input;
+
+ private:
+  SetVector<T> bias_ih_, bias_hh_;
 };
 
 }  // namespace marlx::cpu::MARLX_TARGET

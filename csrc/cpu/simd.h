@@ -1,4 +1,4 @@
-// One vector register, on the compiler's vector extensions. Every intrinsic is in this file.
+// One vector register, on the compiler's vector extensions. Intrinsics are here and in halves.h.
 #pragma once
 
 #include <string.h>
@@ -33,6 +33,8 @@ constexpr int kBlockLanes = 16 / sizeof(T);
 constexpr int kBlocks = kVectorBytes / 16;
 
 template <class T>
+concept Native = std::is_arithmetic_v<T>;
+template <class T>
 constexpr bool kIsFloat = std::is_same_v<T, float>;
 
 template <class T>
@@ -40,12 +42,12 @@ MARLX_INLINE Register<T> broadcast(T value) {
   return value - Register<T>{};
 }
 
-template <class T>
+template <Native T>
 MARLX_INLINE Register<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T, kVectorBytes>::Unaligned*>(from);
 }
 
-template <class T>
+template <Native T>
 MARLX_INLINE void store(T* to, Register<T> value) {
   *reinterpret_cast<typename VectorOf<T, kVectorBytes>::Unaligned*>(to) = value;
 }
@@ -63,8 +65,25 @@ MARLX_INLINE __mmask16 first_lanes(Index count) {
 }
 #endif
 
-// These two touch only the first `count` <= kLanes elements. The other lanes load as zero.
-template <class T>
+// Stores the first `bytes` of `value`, a multiple of kLeast, in pieces of halving size.
+template <int kLeast, class V>
+MARLX_INLINE void store_in_pieces(void* to, V value, Index bytes) {
+  if (bytes == sizeof value) return void(memcpy(to, &value, sizeof value));
+  if constexpr (sizeof value > kLeast) {
+    constexpr int kHalf = sizeof value / 2;
+    using Narrow = std::conditional_t<kHalf == 4, std::uint32_t, std::uint16_t>;
+    using Piece =
+        typename VectorOf<std::conditional_t<(kHalf > 4), std::uint64_t, Narrow>, kHalf>::Type;
+    Piece halves[2];
+    memcpy(halves, &value, sizeof value);
+    if (bytes <= kHalf) return store_in_pieces<kLeast>(to, halves[0], bytes);
+    memcpy(to, &halves[0], kHalf);
+    store_in_pieces<kLeast>(static_cast<char*>(to) + kHalf, halves[1], bytes - kHalf);
+  }
+}
+
+// These two touch only the first `count` elements, at most kLanes. The other lanes load as zero.
+template <Native T>
 MARLX_INLINE Register<T> load_first(const T* from, Index count) {
 #if defined(MARLX_AVX2)
   return Register<T>(
@@ -81,17 +100,12 @@ MARLX_INLINE Register<T> load_first(const T* from, Index count) {
 #endif
 }
 
-template <class T>
+template <Native T>
 MARLX_INLINE void store_first(T* to, Register<T> value, Index count) {
-#if defined(MARLX_AVX2)
-  _mm256_maskstore_ps(reinterpret_cast<float*>(to), first_lanes<T>(count), __m256(value));
-#elif defined(MARLX_AVX512)
+#if defined(MARLX_AVX512)
   _mm512_mask_storeu_ps(to, first_lanes<T>(count), __m512(value));
-#else
-  MARLX_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < count) to[i] = value[i];
-  }
+#else  // AVX2's masked store takes 18 cycles on Zen 3
+  store_in_pieces<sizeof(T)>(to, value, count * sizeof(T));
 #endif
 }
 
@@ -112,12 +126,12 @@ MARLX_INLINE Register<T> max(Register<T> a, Register<T> b) {
   return b < a ? a : b;
 }
 
-// Block j comes from from[j * stride].
-template <class T>
-MARLX_INLINE Register<T> load_blocks(const T* from, Index stride) {
+// Block j comes from from + offset_of(j).
+template <Native T, class OffsetOf>
+MARLX_INLINE Register<T> load_blocks(const T* from, OffsetOf offset_of) {
 #if defined(MARLX_AVX2) || defined(MARLX_AVX512)
-  const auto block = [&](Index j) MARLX_INLINE_LAMBDA {
-    return _mm_loadu_ps(reinterpret_cast<const float*>(from + j * stride));
+  const auto block = [&](int j) MARLX_INLINE_LAMBDA {
+    return _mm_loadu_ps(reinterpret_cast<const float*>(from + offset_of(j)));
   };
 #endif
 #if defined(MARLX_AVX2)
@@ -130,7 +144,7 @@ MARLX_INLINE Register<T> load_blocks(const T* from, Index stride) {
 #else
   Register<T> value;
   for (int j = 0; j < kBlocks; ++j) {
-    memcpy(reinterpret_cast<char*>(&value) + 16 * j, from + j * stride, 16);
+    memcpy(reinterpret_cast<char*>(&value) + 16 * j, from + offset_of(j), 16);
   }
   return value;
 #endif

@@ -2,6 +2,11 @@
 //
 // Every (ensemble, agent, row) gets an index such that those of one weight set are consecutive.
 // Each part takes an equal range of indices, whether that means many agents or a slice of one.
+// Two kinds of work are cut another way:
+// - Few rows through large matrices: there is one part, and threads share each of its products.
+// - Forward, many rows through small networks: a part takes its own rows of all agents, a band at
+//   a time. Agents lie side by side in memory, so each cache line is then fetched once and written
+//   by one thread.
 #pragma once
 
 #include "core/team.h"
@@ -12,54 +17,41 @@ namespace marlx::cpu::MARLX_TARGET {
 // Consecutive indices that use one weight set.
 struct Run {
   Index ensemble, set;
-  Index set_begin, set_end;  // all of the set's indices, some of which other parts may have
+  Index set_begin, set_end;  // all of the set's indices, some of which other runs may have
   Index begin, end;
+};
+
+enum class Direction { kForward, kBackward };
+
+// A row takes `steps` turns through matrices of `weights` elements in all, the largest of which
+// has `largest`.
+struct Work {
+  Index steps, weights, largest;
 };
 
 class Split {
  public:
-  // A row takes `steps` turns through matrices of `weights` elements in all, the largest of which
-  // has `largest`.
-  Split(const Team& team, int threads, Index steps, Index weights, Index largest)
-      : team_(team), threads_(threads), least_rows_(larger(kLeastRows / steps, 1)) {
+  Split(const Team& team, int threads, Work work, Direction direction)
+      : team_(team), threads_(threads), least_rows_(larger(kLeastRows / work.steps, 1)) {
     const Index sets = team.ensembles * team.sets, total = team.total_rows();
-    parts_ = worthwhile_parts(smaller(threads, total), sets, total, steps * weights);
-    if (parts_ == 1 && total > 1) return;
-    // Too few rows to go round: if the matrices are large, split each product instead.
-    const Index longest = longest_part();
-    const int by_columns = worthwhile_parts(threads, 1, total / sets, largest);
-    if (5 * total < 4 * longest * by_columns) parts_ = 1, column_threads_ = threads;
+    parts_ = worthwhile_parts(smaller(threads, total), sets, total, work.steps * work.weights);
+    const Index band_rows = larger(kBandLines / work.steps, kLeastBandRows);
+    if (direction == Direction::kForward && team.sets > 1 && work.weights <= kMostBandWeights &&
+        team.rows >= parts_ * band_rows) {
+      band_rows_ = band_rows;
+    } else if (parts_ > 1 || total == 1) {
+      share_products_if_quicker(work, direction);
+    }
   }
 
   int parts() const { return parts_; }
   int threads() const { return threads_; }
-  int column_threads() const { return column_threads_; }
+  int product_threads() const { return product_threads_; }
   const Team& team() const { return team_; }
-
-  Index boundary(int part) const {
-    if (part == 0 || part == parts_) return part == 0 ? 0 : team_.total_rows();
-    const Run run = run_from(team_.total_rows() * part / parts_);
-    const Index before = run.begin - run.set_begin, after = run.end - run.begin;
-    if (smaller(before, after) > least_rows_) return run.begin;
-    return before < after ? run.set_begin : run.end;
-  }
-
-  // From `index` to the end of its set.
-  Run run_from(Index index) const {
-    const Index per_ensemble = team_.agents * team_.rows, ensemble = index / per_ensemble;
-    const Index position = index % per_ensemble / team_.rows;
-    Index set = 0;
-    for (Index past = team_.sets; past - set > 1;) {
-      const Index middle = (set + past) / 2;
-      (team_.first_position(middle) <= position ? set : past) = middle;
-    }
-    const Index base = ensemble * per_ensemble;
-    const Index set_end = base + team_.first_position(set + 1) * team_.rows;
-    return {ensemble, set, base + team_.first_position(set) * team_.rows, set_end, index, set_end};
-  }
 
   template <class Body>
   void for_each_run(int part, Body body) const {
+    if (band_rows_) return for_each_band(part, body);
     for (Index index = boundary(part), end = boundary(part + 1); index < end;) {
       Run run = run_from(index);
       index = run.end = smaller(run.end, end);
@@ -70,12 +62,89 @@ class Split {
   // No run is longer than this.
   Index longest_run() const {
     const Index most_agents = team_.agents - team_.sets + 1;
-    return smaller(longest_part(), most_agents * team_.rows);
+    return band_rows_ ? most_agents * band_rows_
+                      : smaller(longest_part(), most_agents * team_.rows);
+  }
+
+  // These three describe ranges of indices, not bands.
+  Index boundary(int part) const {
+    if (part == 0 || part == parts_) return part == 0 ? 0 : team_.total_rows();
+    const Run run = run_from(team_.total_rows() * part / parts_);
+    const Index before = run.begin - run.set_begin, after = run.end - run.begin;
+    if (smaller(before, after) > least_rows_) return run.begin;
+    return before < after ? run.set_begin : run.end;
+  }
+
+  // From `index` to the end of its set.
+  Run run_from(Index index) const {
+    const Index per_ensemble = team_.agents * team_.rows;
+    const Index position = index % per_ensemble / team_.rows;
+    Index set = team_.groups || team_.sets == 1 ? 0 : position;
+    for (Index past = team_.groups ? team_.sets : 0; past - set > 1;) {
+      const Index middle = (set + past) / 2;
+      (team_.first_position(middle) <= position ? set : past) = middle;
+    }
+    Run run = whole_set(index / per_ensemble, set);
+    run.begin = index;
+    return run;
+  }
+
+  bool starts_inside_set(int part) const {
+    const Index begin = boundary(part);
+    return begin < boundary(part + 1) && run_from(begin).set_begin != begin;
+  }
+
+  bool any_starts_inside_set() const {
+    for (int part = 1; part < parts_; ++part) {
+      if (starts_inside_set(part)) return true;
+    }
+    return false;
   }
 
  private:
   // A slice of a set no longer than this is not worth fetching the weights a second time.
   static constexpr Index kLeastRows = 6;
+  // A band repays packing each set's weights again, and its pages fit the TLB. Beside a larger
+  // network's arithmetic, the rows' memory does not matter.
+  static constexpr Index kBandLines = 192, kLeastBandRows = 24, kMostBandWeights = 24 * 1024;
+
+  // Compares the two ways' times, in rows.
+  void share_products_if_quicker(Work work, Direction direction) {
+    const Index sets = team_.ensembles * team_.sets, total = team_.total_rows();
+    const int sharers = worthwhile_parts(threads_, 1, total / sets, work.largest);
+    // What a visit to a set costs besides its rows, at each step: fetching weights, and writing
+    // gradients.
+    const Index visit = direction == Direction::kBackward && work.steps == 1 ? 16 : 4;
+    const bool merges = direction == Direction::kBackward && any_starts_inside_set();
+    const Index longest = longest_part();
+    const Index in_parts = longest + visit * (ceil_div(longest * sets, total) + merges);
+    // Shared products lose a fifth to the barriers and the serial work between them.
+    if (5 * (total + visit * sets) < 4 * in_parts * sharers) {
+      parts_ = 1, product_threads_ = threads_;
+    }
+  }
+
+  Run whole_set(Index ensemble, Index set) const {
+    const Index base = ensemble * team_.agents * team_.rows;
+    const Index begin = base + team_.first_position(set) * team_.rows;
+    const Index end = base + team_.first_position(set + 1) * team_.rows;
+    return {ensemble, set, begin, end, begin, end};
+  }
+
+  template <class Body>
+  void for_each_band(int part, Body body) const {
+    const Index first = team_.rows * part / parts_, rows = team_.rows * (part + 1) / parts_ - first;
+    const Index bands = ceil_div(rows, band_rows_);
+    for (Index band = 0; band < bands; ++band) {
+      for (Index set = 0; set < team_.ensembles * team_.sets; ++set) {
+        Run run = whole_set(set / team_.sets, set % team_.sets);
+        const Index members = (run.end - run.begin) / team_.rows;
+        run.begin = run.set_begin + members * (first + rows * band / bands);
+        run.end = run.set_begin + members * (first + rows * (band + 1) / bands);
+        body(run);
+      }
+    }
+  }
 
   Index longest_part() const {
     Index longest = 0;
@@ -86,8 +155,8 @@ class Split {
   }
 
   const Team& team_;
-  int threads_, parts_ = 1, column_threads_ = 1;
-  Index least_rows_;
+  int threads_, parts_ = 1, product_threads_ = 1;
+  Index least_rows_, band_rows_ = 0;
 };
 
 }  // namespace marlx::cpu::MARLX_TARGET

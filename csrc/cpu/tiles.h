@@ -1,42 +1,45 @@
 // The register tiles behind every matrix product.
 #pragma once
 
-#include "cpu/matmul.h"
-#include "cpu/simd.h"
+#include "cpu/lookahead.h"
+#include "cpu/packing.h"
 
 namespace marlx::cpu::MARLX_TARGET {
 
-// The right operand cut into panels of kPanelWidth columns: element (k, n) is at
-// data[n / kPanelWidth * panel + k * row + n % kPanelWidth]. Whole registers are readable.
-template <class T>
-struct Panels {
-  const T* data;
-  Index row, panel;
-
-  MARLX_INLINE Panels from_column(Index n) const {
-    return {data + n / kPanelWidth<T> * panel, row, panel};
-  }
-};
-
 // Broadcasts elements of a against registers of b. Only the last register may be partly used.
-template <class T, int kRows, int kVectors>
-MARLX_INLINE void outer_tile(Output<T> c, Strided<T> a, Panels<T> b, Index columns, Index depth) {
+template <class T, int kRows, int kVectors, class E>
+MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index columns, Index depth,
+                             Lookahead& ahead) {
   constexpr int kL = kLanes<T>;
   simd::Register<T> sums[kRows][kVectors] = {};
-  const T* left = a.data;
-  const T* right = b.data;
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, left += a.column, right += b.row) {
-    simd::Register<T> loaded[kVectors];
-    MARLX_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      loaded[v] = simd::load(right + v / kPanelVectors * b.panel + v % kPanelVectors * kL);
-    }
+  const Index turn = ahead.is_done() ? depth : Lookahead::kTurnDepth;
+  // Where b is cold, so is c.
+  if (turn < depth) {
     MARLX_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const auto factor = simd::broadcast(left[r * a.row]);
+      prefetch_row(reinterpret_cast<const char*>(c.rows[r]), kVectors * kVectorBytes);
+    }
+  }
+  const E* left = a.data;
+  const E* right = b.data;
+  for (Index remaining = depth; remaining > 0; remaining -= turn) {
+    ahead.take_turns(ceil_div(kVectors, kPanelVectors));
+#pragma GCC unroll 2
+    for (Index k = smaller(remaining, turn); k > 0; --k) {
+      simd::Register<E> loaded[kVectors];
       MARLX_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * loaded[v];
+      for (int v = 0; v < kVectors; ++v) {
+        loaded[v] = simd::load(right + v / kPanelVectors * b.panel + v % kPanelVectors * kL);
+      }
+      MARLX_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const auto factor = simd::broadcast(left[r * a.row]);
+        MARLX_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = simd::multiply_add(sums[r][v], factor, loaded[v]);
+        }
+      }
+      left += a.column, right += b.row;
     }
   }
 
@@ -65,44 +68,60 @@ MARLX_INLINE void outer_tile(Output<T> c, Strided<T> a, Panels<T> b, Index colum
   }
 }
 
-template <class T, int kRows, int kVectors>
-MARLX_INLINE void narrow_tile(Output<T> c, Strided<T> a, Panels<T> b, Index columns, Index depth) {
+template <class T, int kRows, int kVectors, class E>
+MARLX_INLINE void narrow_tile(Output<T> c, Strided<E> a, Panels<E> b, Index columns, Index depth,
+                              Lookahead& ahead) {
   if constexpr (kVectors > 1) {
     if (columns <= (kVectors - 1) * kLanes<T>) {
-      return narrow_tile<T, kRows, kVectors - 1>(c, a, b, columns, depth);
+      return narrow_tile<T, kRows, kVectors - 1>(c, a, b, columns, depth, ahead);
     }
   }
-  outer_tile<T, kRows, kVectors>(c, a, b, columns, depth);
+  outer_tile<T, kRows, kVectors>(c, a, b, columns, depth, ahead);
 }
 
-// kRows rows of the product, across all of b's panels.
-template <class T, int kRows>
-__attribute__((noinline)) void outer_strip(const Output<T>& c, const Strided<T>& a,
-                                           const Panels<T>& b, Index columns, Index depth) {
+// A product one register wide has room for taller tiles, and needs them to fill the FMA pipes.
+constexpr int kNarrowTileRows = 2 * kTileRows;
+
+// Strips of kRows rows, each across all of b's panels.
+template <class T, int kRows, class E>
+__attribute__((noinline)) void outer_strips(Output<T> c, Strided<E> a, const Panels<E>& b,
+                                            const Extent& extent, Lookahead& ahead) {
   // Two FMA pipes of latency 4 need 8 independent sums, so few rows take several panels at once.
   constexpr int kVectors = round_up(ceil_div(8, kRows), kPanelVectors);
   constexpr Index kWidth = kVectors * kLanes<T>;
-  Index n = 0;
-  for (; n + kWidth <= columns; n += kWidth) {
-    outer_tile<T, kRows, kVectors>(c.from(0, n), a, b.from_column(n), kWidth, depth);
-  }
-  for (; n < columns; n += kPanelWidth<T>) {
-    const Index width = smaller(kPanelWidth<T>, columns - n);
-    narrow_tile<T, kRows, kPanelVectors>(c.from(0, n), a, b.from_column(n), width, depth);
+  const auto [rows, columns, depth] = extent;
+  for (Index r = 0; r < rows; r += kRows) {
+    if constexpr (kRows > kTileRows) {
+      outer_tile<T, kRows, 1>(c.from(r, 0), a.from(r, 0), b, columns, depth, ahead);
+    } else {
+      Index n = 0;
+      for (; n + kWidth <= columns; n += kWidth) {
+        outer_tile<T, kRows, kVectors>(c.from(r, n), a.from(r, 0), b.from(0, n), kWidth, depth,
+                                       ahead);
+      }
+      for (; n < columns; n += kPanelWidth<T>) {
+        const Index width = smaller(kPanelWidth<T>, columns - n);
+        narrow_tile<T, kRows, kPanelVectors>(c.from(r, n), a.from(r, 0), b.from(0, n), width, depth,
+                                             ahead);
+      }
+    }
   }
 }
 
 constexpr int kDotColumns = 4;
 constexpr int kDotRows = kRegisters == 32 ? 6 : 3;
+template <class T>
+constexpr Index kDotTurnDepth = Lookahead::kTurnDepth * kLanes<T> / 2;
 
 // Dot products along k, for operands that are both contiguous in k. Needs no packing and wastes
 // no lanes on a narrow output, but pays for a horizontal sum per element.
-template <class T, int kRows>
+template <class T, int kRows, class S>
 __attribute__((noinline)) void dot_strip(const Output<T>& c, const Strided<T>& a,
-                                         const Strided<T>& b, Index columns, Index depth) {
+                                         const Strided<S>& b, Index columns, Index depth,
+                                         Lookahead& ahead) {
   constexpr int kL = kLanes<T>, kSide = simd::kBlockLanes<T>;
   for (Index n = 0; n < columns; n += kDotColumns) {
-    const T* right[kDotColumns];
+    const S* right[kDotColumns];
     MARLX_UNROLL
     for (int j = 0; j < kDotColumns; ++j)
       right[j] = b.data + smaller(n + j, columns - 1) * b.column;
@@ -120,12 +139,15 @@ __attribute__((noinline)) void dot_strip(const Output<T>& c, const Strided<T>& a
       }
     };
     Index k = 0;
-    for (; k + kL <= depth; k += kL) {
-      accumulate(k, [](const T* from) MARLX_INLINE_LAMBDA { return simd::load(from); });
+    for (Index end = 0; end < depth;) {
+      ahead.take_turns(1);
+      for (end = smaller(end + kDotTurnDepth<T>, depth); k + kL <= end; k += kL) {
+        accumulate(k, [](const auto* from) MARLX_INLINE_LAMBDA { return simd::load(from); });
+      }
     }
     if (k < depth) {
-      accumulate(
-          k, [&](const T* from) MARLX_INLINE_LAMBDA { return simd::load_first(from, depth - k); });
+      accumulate(k, [&](const auto* from)
+                        MARLX_INLINE_LAMBDA { return simd::load_first(from, depth - k); });
     }
 
     MARLX_UNROLL
@@ -155,17 +177,19 @@ __attribute__((noinline)) void dot_strip(const Output<T>& c, const Strided<T>& a
   }
 }
 
-// Calls body(count, first row), with count a compile-time constant, for strips that cover `rows`.
-// They are equally tall, because a last strip of one or two rows would run far below the peak.
+// Cuts `rows` into `strips` of about equal height, because a last strip of one or two rows would
+// run far below the peak. Calls body(height, first row, end row), with height a compile-time
+// constant, for the taller ones and for the shorter ones.
 template <int kMostRows, class Body>
-MARLX_INLINE void for_each_strip(Index rows, Body body) {
-  const Index strips = ceil_div(rows, kMostRows), shorter = rows / strips, taller = rows % strips;
-  for (Index strip = 0, row = 0; strip < strips; ++strip) {
-    const Index count = shorter + (strip < taller);
+MARLX_INLINE void for_each_height(Index rows, Index strips, Body body) {
+  const Index shorter = rows / strips, taller_rows = rows % strips * (shorter + 1);
+  for (Index first = 0, end; first < rows; first = end) {
+    const Index height = shorter + (first < taller_rows);
+    end = first < taller_rows ? taller_rows : rows;
     [&]<int... kLess>(std::integer_sequence<int, kLess...>) MARLX_INLINE_LAMBDA {
-      ((count == kLess + 1 ? body(std::integral_constant<int, kLess + 1>(), row) : void()), ...);
+      ((height == kLess + 1 ? body(std::integral_constant<int, kLess + 1>(), first, end) : void()),
+       ...);
     }(std::make_integer_sequence<int, kMostRows>());
-    row += count;
   }
 }
 

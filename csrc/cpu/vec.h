@@ -1,7 +1,7 @@
 // The CPU's lane type for csrc/math, and the loop that applies it along a row.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/halves.h"
 
 namespace marlx::cpu::MARLX_TARGET {
 
@@ -19,7 +19,7 @@ struct Vec {
   Register part[kCount];
 
   Vec() = default;
-  template <class Number>
+  template <simd::Native Number>
   MARLX_INLINE explicit Vec(Number value) {
     MARLX_UNROLL
     for (int i = 0; i < kCount; ++i) part[i] = simd::broadcast(static_cast<T>(value));
@@ -92,11 +92,11 @@ struct WholeSpan {
   Index start;
   static constexpr Index count = kCount * kLanes<T>;
 
-  MARLX_INLINE V load(const T* row) const {
+  MARLX_INLINE V load(const auto* row) const {
     return V::build([&](int i)
                         MARLX_INLINE_LAMBDA { return simd::load(row + start + i * kLanes<T>); });
   }
-  MARLX_INLINE void store(T* row, V value) const {
+  MARLX_INLINE void store(auto* row, V value) const {
     MARLX_UNROLL
     for (int i = 0; i < kCount; ++i) simd::store(row + start + i * kLanes<T>, value.part[i]);
   }
@@ -109,11 +109,10 @@ struct LastSpan {
   using V = Vec<T, 1>;
   Index start, count;
 
-  MARLX_INLINE V load(const T* row) const {
+  MARLX_INLINE V load(const auto* row) const {
     return V::build([&](int) MARLX_INLINE_LAMBDA { return simd::load_first(row + start, count); });
   }
-  MARLX_INLINE void store(T* row, V value) const {
-    if (count == kLanes<T>) return simd::store(row + start, value.part[0]);
+  MARLX_INLINE void store(auto* row, V value) const {
     simd::store_first(row + start, value.part[0], count);
   }
   // Zeroes the lanes past the end, before they enter a sum.
@@ -138,17 +137,19 @@ MARLX_INLINE void across(Index width, Body body) {
 }
 
 // Only the start of a long row: from there the hardware follows by itself.
-template <class T>
-MARLX_INLINE void prefetch_row(const T* row, Index width) {
-  const Index bytes = smaller(width * sizeof(T), 8 * kCacheLineBytes);
-  for (Index i = 0; i < bytes; i += kCacheLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + i);
-  }
+MARLX_INLINE void prefetch_row(const char* row, Index bytes) {
+  const Index last = smaller(bytes, 8 * kCacheLineBytes) - 1;
+  for (Index i = 0; i < last; i += kCacheLineBytes) __builtin_prefetch(row + i);
+  __builtin_prefetch(row + last);
 }
 
-template <class T>
-MARLX_INLINE void copy_row(T* to, const T* from, Index width) {
-  across<T, 1>(width, [&](auto span) MARLX_INLINE_LAMBDA { span.store(to, span.load(from)); });
+// Either side may be a half type. The rows must not overlap.
+template <class To, class From>
+MARLX_INLINE void copy_row(To* to, const From* from, Index width) {
+  constexpr Index kL = kLanes<std::conditional_t<Half<To>, From, To>>;
+  if (width < kL) return simd::store_first(to, simd::load_first(from, width), width);
+  for (Index i = 0; i + kL < width; i += kL) simd::store(to + i, simd::load(from + i));
+  simd::store(to + width - kL, simd::load(from + width - kL));
 }
 
 template <class T>

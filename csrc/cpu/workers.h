@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "cpu/gradients.h"
+#include "cpu/work.h"
 
 namespace marlx::cpu::MARLX_TARGET {
 
@@ -18,7 +19,8 @@ auto with_scratch(const Split& split, const Context& context, Index bytes, Body 
 // A Worker is built from (problem, split, arena), which must not touch the memory, and is called
 // with each of its runs.
 template <class Worker, class Problem>
-void run_forward(const Problem& problem, const Split& split, const Context& context) {
+void run_forward(const Problem& problem, const Context& context) {
+  const Split split(problem.team, context.threads, work_of(problem), Direction::kForward);
   Arena measure;
   Worker(problem, split, measure);
   with_scratch(split, context, measure.used(), [&](int part, Arena arena) {
@@ -27,11 +29,14 @@ void run_forward(const Problem& problem, const Split& split, const Context& cont
   });
 }
 
-// Here the Worker is called with each run and with its share of the gradients.
-template <class Worker, class Problem, class T>
-void run_backward(const Problem& problem, const Split& split, const Gradients<T>& gradients,
-                  const Context& context) {
+// Here the Worker is called with each run and with its share of the gradients, which
+// list_gradients(gradients) registers.
+template <class Worker, class T, class Problem, class List>
+void run_backward(const Problem& problem, const Context& context, List list_gradients) {
   using Part = typename Gradients<T>::Part;
+  const Split split(problem.team, context.threads, work_of(problem), Direction::kBackward);
+  Gradients<T> gradients(split, problem.dtype);
+  list_gradients(gradients);
   Arena measure;
   Part(gradients, measure);
   Worker(problem, split, measure);
@@ -44,12 +49,6 @@ void run_backward(const Problem& problem, const Split& split, const Gradients<T>
       share.end_run();
     });
   }));
-}
-
-// Calls body(T{}) for the problem's float or double. Python widens the other dtypes.
-template <class Body>
-void with_scalar_type(Dtype dtype, Body body) {
-  dtype == Dtype::kFloat64 ? body(double{}) : body(float{});
 }
 
 }  // namespace marlx::cpu::MARLX_TARGET

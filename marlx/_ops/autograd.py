@@ -1,6 +1,7 @@
 """The one autograd node behind every fused call, eager or compiled."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,20 @@ from torch import Tensor
 from marlx._ops import launch, operators, routing
 from marlx._ops.kernel import Kernel, Settings, Tensors, required
 
+# Elements of x below which a call is too short to ask whether it should be several.
+_LEAST_STAGED_INPUT = 4096
+
 
 def run_fused(
     kernel: Kernel, tensors: Tensors, settings: Settings, ensemble: bool, route: routing.Route
 ) -> Sequence[Tensor]:
+    x = tensors[0]
+    size = 0 if x is None else x.numel()
+    # A symbolic size would tie the compiled graph to the choice.
+    if type(size) is int and size >= _LEAST_STAGED_INPUT:
+        run = partial(run_fused, kernel, ensemble=ensemble, route=route)
+        if (outputs := kernel.run_in_stages(run, tensors, settings, ensemble)) is not None:
+            return outputs
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

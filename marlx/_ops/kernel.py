@@ -20,6 +20,9 @@ class Settings(NamedTuple):
     team: Team
 
 
+Run = Callable[[Tensors, Settings], Sequence[Tensor]]
+
+
 class Layout(NamedTuple):
     agents: int
     outputs: list[Shape]
@@ -40,6 +43,12 @@ class Kernel(ABC):
 
     def is_ensemble(self, tensors: Tensors) -> bool:
         return required(tensors[self.data_slots]).ndim == 4
+
+    def run_in_stages(
+        self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool
+    ) -> Sequence[Tensor] | None:
+        """The outputs from several calls of `run`, where those are quicker than one; else None."""
+        return None
 
     @abstractmethod
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:

@@ -15,11 +15,14 @@ from torch.nn import functional as F
 from marlx._ops import checks, reference
 from marlx._ops.activations import IDENTITY, Activation, activate
 from marlx._ops.extension import native
-from marlx._ops.kernel import Kernel, Layout, Settings, Tensors, required
+from marlx._ops.kernel import Kernel, Layout, Run, Settings, Tensors, required
 from marlx._ops.registration import register
 from marlx._ops.team import PLAIN, Team, output_mask
 
 MAX_LAYERS: int = native.MAX_LAYERS
+
+# Elements of a common input that the agents would read in all; from here a second call repays.
+_LEAST_JOINT_READS = 2**19
 
 
 class Layer(NamedTuple):
@@ -52,6 +55,32 @@ class _Mlp(Kernel):
     data_slots = 2
     native_forward = staticmethod(native.mlp_forward)
     native_backward = staticmethod(native.mlp_backward)
+
+    def run_in_stages(
+        self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool
+    ) -> Sequence[Tensor] | None:
+        """Gives a wide common input to all agents' first layers as to one joint layer.
+
+        It is then read once, and its gradient is one tensor and not one per agent.
+        """
+        x, active, weight, bias = required(tensors[0]), *tensors[1:4]
+        codes, constants, team = settings
+        if x.is_nested or x.shape[-2:-1] != (1,) or weight is None or weight.ndim < 3:
+            return None
+        sets, out, width = weight.shape[-3:]
+        is_plain = active is None and not any(team) and not codes[1]
+        is_large = sets > 1 and width >= 2 * out and x.numel() * sets >= _LEAST_JOINT_READS
+        if not (is_plain and is_large and weight.stride(-3) == out * weight.stride(-2)):
+            return None
+        self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
+        joint_weight = weight.flatten(-3, -2).unsqueeze(-3)
+        joint_bias = None if bias is None else bias.flatten(-2).unsqueeze(-2)
+        first = Settings(codes[:2], constants[:2], team)
+        (joint,) = run([x, None, joint_weight, joint_bias, None, None], first)
+        hidden = joint.view(*x.shape[:-2], sets, out)
+        if len(codes) == 2:
+            return [hidden]
+        return run([hidden, None, *tensors[6:]], Settings(codes[2:], constants[2:], team))
 
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         x = checks.check_tensor("x", tensors[0], ["agents", "features"])

@@ -13,7 +13,7 @@ from torch import Tensor
 from marlx._ops import operators, routing
 from marlx._ops.autograd import run_fused
 from marlx._ops.batching import run_batched, run_below_vmap
-from marlx._ops.kernel import Kernel, Settings, Tensors, required
+from marlx._ops.kernel import Kernel, Settings, Tensors
 from marlx._ops.observation import Call, observers, report
 
 
@@ -70,12 +70,7 @@ def _follow(
 
         return run_below_vmap(kernel, again, tensors)
     kernel.layout(tensors, settings, ensemble)
-    if not route.fused:
-        return kernel.reference(tensors, settings)
-    widened = [t.float() if t is not None and t.is_floating_point() else t for t in tensors]
-    route = routing.choose(widened, inside_operator=True)
-    outputs = _follow(route, kernel, widened, settings, ensemble)
-    return [output.to(required(tensors[0]).dtype) for output in outputs]
+    return kernel.reference(tensors, settings)
 
 
 def _autocast(tensors: Tensors) -> Tensors:

@@ -21,13 +21,11 @@ class Route(NamedTuple):
 
 
 DIRECT = Route(True, "direct call")
-WIDENED = Route(True, "computed in float32")
 BATCHED = Route(True, "batched by vmap")
 OPERATOR = Route(True, "registered operator")
 TRACED = Route(True, "traced by the compiler")
 
 _ORDINARY = frozenset((Tensor, Parameter, type(None)))
-_HALVES = (torch.bfloat16, torch.float16)
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -63,14 +61,12 @@ def choose(tensors: Tensors, inside_operator: bool = False) -> Route:
     x = tensors[0]
     if x is None:
         return DIRECT  # which refuses it
-    if x.is_cpu:
-        if x.dtype in _HALVES:
-            return WIDENED
-    elif not x.is_cuda:
-        return Route(False, f"there are no kernels for {x.device.type} tensors")
-    elif not native.CUDA_ARCHITECTURES:
-        _warn_of_missing_cuda()
-        return Route(False, "this build has no CUDA kernels")
+    if not x.is_cpu:
+        if not x.is_cuda:
+            return Route(False, f"there are no kernels for {x.device.type} tensors")
+        if not native.CUDA_ARCHITECTURES:
+            _warn_of_missing_cuda()
+            return Route(False, "this build has no CUDA kernels")
     return TRACED if traced else DIRECT
 
 

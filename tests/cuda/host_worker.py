@@ -51,8 +51,6 @@ def _load(path):
     spec = importlib.util.spec_from_file_location("marlx._native", path)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    # The CPU kernels get half precision as float32; these take it as it is.
-    importlib.import_module("marlx._ops.routing")._HALVES = ()
 
 
 def _run(function, settings):

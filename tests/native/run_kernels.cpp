@@ -1,4 +1,4 @@
-// run_kernels mlp|rnn BITS CODE AGENTS ROWS IN HIDDEN OUT_OR_STEPS
+// run_kernels mlp|rnn DTYPE CODE AGENTS ROWS IN HIDDEN OUT_OR_STEPS
 // Reads contiguous inputs from standard input, runs forward and backward on the fastest target,
 // and writes the outputs and gradients. test_neon.py has their order.
 #include <cstdio>
@@ -12,7 +12,8 @@
 
 using namespace marlx;
 
-template <class T>
+// T has the size of an element.
+template <class T, Dtype kDtype>
 class Program final : Workspace {
  public:
   Program(Index agents, Index rows) {
@@ -37,7 +38,7 @@ class Program final : Workspace {
       layer.bias = parameter(layer.out, 1);
     }
     problem.dy = batch(&Program::input, 1, out);
-    problem.saved = scratch(team_.total_rows() * problem.saved_per_row());
+    problem.saved = saved(team_.total_rows() * problem.saved_per_row());
     backend_.mlp_forward(problem, context_);
     backend_.mlp_backward(problem, context_);
   }
@@ -56,8 +57,8 @@ class Program final : Workspace {
       problem.weight_hh = parameter(kind.kGates * hidden, hidden);
       problem.bias_ih = parameter(kind.kGates * hidden, 1);
       problem.bias_hh = parameter(kind.kGates * hidden, 1);
-      problem.saved = scratch(team_.total_rows() * hidden *
-                              backend_.checkpoints.saved(steps, kind.kKept, kind.kStates));
+      problem.saved = saved(team_.total_rows() * hidden *
+                            backend_.checkpoints.saved(steps, kind.kKept, kind.kStates));
     });
     problem.dy = batch(&Program::input, steps, hidden);
     backend_.recurrent_forward(problem, context_);
@@ -70,9 +71,8 @@ class Program final : Workspace {
   }
 
  private:
-  static constexpr Dtype kDtype = sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64;
-
   T* scratch(Index count) { return others_.emplace_back(count).data(); }
+  T* saved(Index count) { return scratch(sizeof(T) < 4 ? 2 * count : count); }
   T* result(Index count) { return results_.emplace_back(count).data(); }
   T* input(Index count) {
     T* data = scratch(count);
@@ -100,11 +100,12 @@ class Program final : Workspace {
   std::deque<std::vector<T>> results_, others_;
 };
 
-template <class T>
+template <class T, Dtype kDtype>
 void run(const std::string& family, char** numbers) {
   const auto number = [&](int i) { return std::atoi(numbers[i]); };
-  Program<T> program(number(1), number(2));
-  const auto kernel = family == "mlp" ? &Program<T>::mlp : &Program<T>::recurrent;
+  using Typed = Program<T, kDtype>;
+  Typed program(number(1), number(2));
+  const auto kernel = family == "mlp" ? &Typed::mlp : &Typed::recurrent;
   (program.*kernel)(number(0), number(3), number(4), number(5));
   program.write_results();
 }
@@ -112,5 +113,9 @@ void run(const std::string& family, char** numbers) {
 int main(int count, char** arguments) {
   if (count != 9) return 2;
   std::fputs(cpu::supported_targets()->name, stderr);
-  (std::atoi(arguments[2]) == 32 ? run<float> : run<double>)(arguments[1], arguments + 3);
+  const std::string dtype = arguments[2];
+  (dtype == "float64"    ? run<double, Dtype::kFloat64>
+   : dtype == "float32"  ? run<float, Dtype::kFloat32>
+   : dtype == "bfloat16" ? run<short, Dtype::kBfloat16>
+                         : run<short, Dtype::kFloat16>)(arguments[1], arguments + 3);
 }

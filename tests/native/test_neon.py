@@ -1,4 +1,4 @@
-"""The NEON kernels, cross-compiled and run under qemu."""
+"""The NEON kernels, with and without bfloat16 dot products, cross-compiled and run under qemu."""
 
 import platform
 import subprocess
@@ -15,8 +15,15 @@ from tests.oracles import looped_mlp, looped_rnn, results_and_gradients
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(platform.machine() == "aarch64", reason="all other tests run on NEON here"),
-    pytest.mark.parametrize("dtype", [torch.float32, torch.float64]),
+    pytest.mark.parametrize(
+        ("target", "dtype"),
+        [
+            *(("neon", dtype) for dtype in ("float32", "float64", "bfloat16", "float16")),
+            *(("neon_bf16", dtype) for dtype in ("float32", "bfloat16")),
+        ],
+    ),
 ]
+PROCESSORS = {"neon": "cortex-a72", "neon_bf16": "max"}
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +40,21 @@ def program():
     options = [f"-D{name}={value}" for name, value in settings.items()]
     subprocess.run(["cmake", "-S", here, "-B", build, "-G", "Ninja", *options], check=True)
     subprocess.run(["cmake", "--build", build], check=True)
-    return ["qemu-aarch64-static", "-L", "/usr/aarch64-linux-gnu", build / "run_kernels"]
+    return build / "run_kernels"
 
 
-def check(command, oracle, shapes, dtype):
+def check(target, command, oracle, shapes, dtype):
     """The program reads the tensors and y's gradient, and writes y and the tensors' gradients."""
+    emulator = ["qemu-aarch64-static", "-L", "/usr/aarch64-linux-gnu", "-cpu", PROCESSORS[target]]
+    command, dtype = [*emulator, *command], getattr(torch, dtype)
     tensors = [(torch.randn(s, dtype=dtype) / s[-1] ** 0.5).requires_grad_() for s in shapes]
     grads = []
-    torchs = results_and_gradients(oracle, tensors, dtype, grads)
+    with torch.backends.mkldnn.flags(enabled=False):  # its LSTM has no half precision here
+        torchs = results_and_gradients(oracle, tensors, dtype, grads)
     exact = results_and_gradients(oracle, tensors, torch.float64, grads)
-    data = b"".join(t.detach().numpy().tobytes() for t in tensors + grads)
+    data = b"".join(t.detach().view(torch.uint8).numpy().tobytes() for t in tensors + grads)
     done = subprocess.run(list(map(str, command)), input=data, capture_output=True, check=True)
-    assert done.stderr == b"neon"
+    assert done.stderr == target.encode()
     ours = torch.frombuffer(bytearray(done.stdout), dtype=dtype).split([t.numel() for t in exact])
     for found, *expected in zip(ours, torchs, exact, strict=True):
         assert_as_accurate(found.view_as(expected[0]), *expected)
@@ -52,32 +62,34 @@ def check(command, oracle, shapes, dtype):
 
 @pytest.mark.parametrize("activation", [nn.Tanh(), nn.ReLU(), nn.GELU(), nn.Mish()], ids=repr)
 @pytest.mark.parametrize("shape", [(4, 1, 18, 64, 4), (3, 7, 33, 19, 21), (3, 401, 18, 290, 5)])
-def test_mlp(program, dtype, activation, shape):
+def test_mlp(program, target, dtype, activation, shape):
+    if dtype.endswith("16") and isinstance(activation, nn.ReLU):
+        pytest.skip("in half precision, the kink turns rounding into whole terms of the gradient")
     agents, rows, features, hidden, out = shape
 
     def oracle(x, *p):
         return [looped_mlp(x, [(*p[:2], activation, None), (*p[2:], nn.Identity(), None)], agents)]
 
-    command = [
-        *program,
-        "mlp",
-        torch.finfo(dtype).bits,
-        _ops.activation_of(activation).code,
-        *shape,
-    ]
+    command = [program, "mlp", dtype, _ops.activation_of(activation).code, *shape]
     parameters = [(hidden, features), (hidden,), (out, hidden), (out,)]
-    check(command, oracle, [(rows, agents, features), *((agents, *p) for p in parameters)], dtype)
+    check(
+        target,
+        command,
+        oracle,
+        [(rows, agents, features), *((agents, *p) for p in parameters)],
+        dtype,
+    )
 
 
 @pytest.mark.parametrize("cell", [_ops.LSTM, _ops.GRU], ids=lambda cell: cell.name)
 @pytest.mark.parametrize("shape", [(2, 1, 18, 64, 30), (3, 9, 7, 21, 11), (2, 14, 18, 40, 1)])
-def test_recurrent(program, dtype, cell, shape):
+def test_recurrent(program, target, dtype, cell, shape):
     agents, rows, features, hidden, steps = shape
 
     def oracle(x, *parameters):
         return looped_rnn(cell, x, None, parameters, agents)[:1]
 
-    command = [*program, "rnn", torch.finfo(dtype).bits, cell.code, *shape]
+    command = [program, "rnn", dtype, cell.code, *shape]
     gates = (agents, cell.gates * hidden)
     shapes = [(rows, steps, agents, features), (*gates, features), (*gates, hidden), gates, gates]
-    check(command, oracle, shapes, dtype)
+    check(target, command, oracle, shapes, dtype)

@@ -46,6 +46,9 @@ def check_network(x, parameters, activation, agents):
         (1, 2, (600, 700, 300)),
         (2, 11, (530, 130, 9)),
         (2, 30000, (8, 24, 8)),
+        (5, 420, (13, 27, 9)),
+        (1, 210, (280, 800, 3)),
+        (7, 260, (300, 20, 20, 2)),
     ],
 )
 @pytest.mark.parametrize("mode", ["own", "centralized", "shared"])
@@ -60,6 +63,51 @@ def test_float32_is_as_accurate_as_torch(device, agents, rows, sizes, mode):
 def test_every_activation_and_dtype(device, activation, dtype):
     x = (3 * torch.randn(37, 3, 18, device=device)).to(dtype)
     check_network(x, random_network(3, (18, 77, 40, 6), device, dtype), activation, 3)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 64])
+@pytest.mark.parametrize(
+    ("sets", "rows", "sizes"),
+    [(3, 1, (18, 301, 64, 5)), (3, 40, (530, 97, 64, 9)), (1, 250, (18, 130, 290, 33))],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(device, set_threads, threads, sets, rows, sizes, dtype):
+    set_threads(threads)
+    x = torch.randn(rows, 3, sizes[0], device=device).to(dtype)
+    check_network(x, random_network(sets, sizes, device, dtype), nn.Tanh(), 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_precision_number_is_read_and_rounded_as_in_torch(device, dtype):
+    """The product of two halves is exact in float32, so its rounding is the only one."""
+    x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
+    factors = torch.tensor([1, -1.5, 1.0078125, 3, 0.3, 1e-3, 1.01, 250, 0], device=device).to(
+        dtype
+    )
+    y = MF.linear(x.view(-1, 1, 1), factors.view(1, -1, 1)).squeeze(1)
+    expected = (x.float()[:, None] * factors.float()).to(dtype)
+    # Dot-product instructions take bfloat16's denormal numbers for zero.
+    slack = 256 * torch.finfo(dtype).tiny if dtype == torch.bfloat16 else 0
+    torch.testing.assert_close(y, expected, atol=slack, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_wide_common_input_in_an_ensemble(device, depth):
+    """Large enough for all agents' first layers to run as one."""
+    x = torch.randn(300, 1, 200, device=device, requires_grad=True)
+    parameters = random_network(2 * 5, (200, 12, 3)[: depth + 1], device)
+
+    def ours(x, *p):
+        members = torch.vmap(lambda *p: MF.mlp(x, p[::2], p[1::2]))
+        return [members(*(t.unflatten(0, (2, 5)) for t in p)).transpose(0, 1).flatten(1, 2)]
+
+    def oracle(x, *p):
+        kinds = [nn.Tanh(), nn.Identity()][-depth:]
+        return [
+            looped_mlp(x, [(*each, None) for each in zip(p[::2], p[1::2], kinds, strict=True)], 10)
+        ]
+
+    assert_matches(ours, oracle, [x, *parameters])
 
 
 def through_unit_layer(activation, z):
@@ -113,12 +161,15 @@ def test_poison_reaches_no_other_row_or_agent(device, poison):
     assert all(torch.equal(a[::2], b[::2]) for a, b in zip(clean[2:], dirty[2:], strict=True))
 
 
-@settings(max_examples=150)
+@settings(max_examples=220)
 @given(data=st.data())
 def test_any_shape_stride_and_team(device, set_threads, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 1000)))
     set_threads(draw(st.integers(1, 3)))
+    dtype = draw(st.sampled_from([torch.float64, torch.float64, torch.bfloat16, torch.float16]))
+    # In half precision, a kink turns a rounding error into a whole term of the gradient.
+    activations = ACTIVATIONS if dtype == torch.float64 else [nn.Identity(), nn.Tanh(), nn.SiLU()]
     agents = draw(st.integers(1, 5))
     batch = draw(
         st.lists(st.sampled_from([1, 2, 3, 5, 7, 16]), max_size=2) | st.just([0]) | st.just([230])
@@ -141,16 +192,16 @@ def test_any_shape_stride_and_team(device, set_threads, data):
     )
     sizes = [sizes[0] * segments, *sizes[1:]]
     active = torch.rand(*batch, agents, device=device) < 0.7 if draw(st.booleans()) else None
-    tensors = [draw_tensor(draw, (*batch, x_agents, sizes[0]), device)]
+    tensors = [draw_tensor(draw, (*batch, x_agents, sizes[0]), device, dtype)]
     tensors[0].detach().masked_fill_(~real_in.view(x_agents, -1), torch.nan)
     forms = []
     for width, out in pairwise(sizes):
         has_norm = out > 4 and draw(st.booleans())
-        forms.append((draw(st.sampled_from(ACTIVATIONS)), has_norm))
-        tensors.append(draw_tensor(draw, (stack, out, width), device, scale=width**-0.5))
+        forms.append((draw(st.sampled_from(activations)), has_norm))
+        tensors.append(draw_tensor(draw, (stack, out, width), device, dtype, scale=width**-0.5))
         for allowed in (True, has_norm, has_norm):
             present = allowed and draw(st.booleans())
-            tensors.append(draw_tensor(draw, (stack, out), device) if present else None)
+            tensors.append(draw_tensor(draw, (stack, out), device, dtype) if present else None)
 
     def layers(p):
         return [
@@ -166,7 +217,8 @@ def test_any_shape_stride_and_team(device, set_threads, data):
         return [y.where(real_out if active is None else real_out & active[..., None], 0)]
 
     assert_matches(ours, oracle, tensors)
-    assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
+    if dtype == torch.float64:
+        assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
 
 
 @pytest.mark.parametrize("activation", [nn.Mish(), nn.ReLU(), nn.Identity()], ids=repr)
@@ -204,7 +256,7 @@ def test_gradcheck(device):
     assert torch.autograd.gradgradcheck(network, tensors, fast_mode=True)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 7])
+@pytest.mark.parametrize("threads", [1, 2, 3, 7, 64])
 @pytest.mark.parametrize(("sets", "rows", "width"), [(3, 333, 96), (1, 333, 96), (1, 1, 900)])
 def test_bits_repeat_at_any_thread_count(device, set_threads, threads, sets, rows, width):
     def run():

@@ -12,6 +12,12 @@ from tests.oracles import assert_matches, draw_tensor, looped_rnn
 each_cell = pytest.mark.parametrize("cell", [_ops.LSTM, _ops.GRU], ids=lambda cell: cell.name)
 
 
+@pytest.fixture(autouse=True)
+def oracle_without_onednn(monkeypatch):
+    """Its LSTM has half precision only on some processors."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 def parameter_shapes(cell, sets, features, hidden):
     gates = (sets, cell.gates * hidden)
     return [(*gates, features), (*gates, hidden), gates, gates]
@@ -57,6 +63,8 @@ def check_case(cell, tensors, is_init):
         (3, 4, 50, 18, 128),
         (1, 27, 9, 32, 64),
         (1, 1, 5, 7, 400),
+        (1, 50, 10, 7, 260),
+        (2, 50, 9, 5, 9),
     ],
     ids=str,
 )
@@ -67,9 +75,9 @@ def test_float32_is_as_accurate_as_torch(device, cell, shape):
 
 @each_cell
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision(device, cell, dtype):
-    with torch.backends.mkldnn.flags(enabled=False):  # oneDNN has these only on some processors
-        check_case(cell, random_case(cell, device, 2, 3, 6, 5, 12, dtype), None)
+@pytest.mark.parametrize("shape", [(2, 3, 6, 5, 12), (3, 9, 19, 21, 70)], ids=str)
+def test_half_precision(device, cell, dtype, shape):
+    check_case(cell, random_case(cell, device, *shape, dtype), None)
 
 
 @each_cell
@@ -97,12 +105,13 @@ def test_saturated_gates(device, cell, scale):
 
 
 @each_cell
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_any_shape_stride_and_team(device, set_threads, cell, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 1000)))
     set_threads(draw(st.integers(1, 3)))
+    dtype = draw(st.sampled_from([torch.float64, torch.float64, torch.bfloat16, torch.float16]))
     agents, features = draw(st.integers(1, 3)), draw(st.integers(1, 20))
     rows, steps = draw(
         st.sampled_from([(1, 1), (2, 3), (3, 4), (4, 9), (1, 110), (27, 5), (9, 14)])
@@ -120,15 +129,17 @@ def test_any_shape_stride_and_team(device, set_threads, cell, data):
         for count, chance in ((draw(st.sampled_from([1, agents])), 0.15), (agents, 0.7))
     )
 
-    tensors = [draw_tensor(draw, (rows, steps, *real.shape), device)]
+    tensors = [draw_tensor(draw, (rows, steps, *real.shape), device, dtype)]
     tensors[0].detach().masked_fill_(~real, torch.nan)
     for shape in parameter_shapes(cell, stack, real.shape[1], hidden):
         present = has_bias or len(shape) == 3
-        tensors.append(draw_tensor(draw, shape, device, scale=0.2) if present else None)
+        tensors.append(draw_tensor(draw, shape, device, dtype, scale=0.2) if present else None)
     state_shape = (rows, steps) if stored else (rows,)
     for _ in range(cell.states * has_state):
         tensors.append(
-            draw_tensor(draw, (*state_shape, draw(st.sampled_from([agents, 1])), hidden), device)
+            draw_tensor(
+                draw, (*state_shape, draw(st.sampled_from([agents, 1])), hidden), device, dtype
+            )
         )
 
     def ours(x, *rest):
@@ -151,7 +162,8 @@ def test_any_shape_stride_and_team(device, set_threads, cell, data):
         )
 
     assert_matches(ours, oracle, tensors)
-    assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
+    if dtype == torch.float64:
+        assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
 
 
 @each_cell

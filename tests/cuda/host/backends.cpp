@@ -44,7 +44,7 @@ Index fma_burst(Index, int) { return 0; }
 std::vector<std::string> cuda_architectures() { return {}; }
 int usable_threads(int) { return 1; }
 
-const Backend& backend_for(bool, Dtype) {
+const Backend& backend_for(bool) {
   static const Backend backend{on_host<&Backend::mlp_forward>, on_host<&Backend::mlp_backward>,
                                on_host<&Backend::recurrent_forward>,
                                on_host<&Backend::recurrent_backward>, kCudaCheckpoints};

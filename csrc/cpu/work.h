@@ -1,0 +1,49 @@
+// What a problem costs, and how its products are therefore run.
+#pragma once
+
+#include "core/mlp.h"
+#include "core/recurrent.h"
+#include "cpu/matmul.h"
+#include "cpu/split.h"
+#include "math/cells.h"
+
+namespace marlx::cpu::MARLX_TARGET {
+
+// An activation costs about as much as this many more inputs would.
+constexpr Index kActivationCost = 16;
+
+MARLX_INLINE Work work_of(const MlpProblem& problem) {
+  Work work{1, 0, 0};
+  for (int l = 0; l < problem.depth; ++l) {
+    const Layer& layer = problem.layers[l];
+    work.weights += (layer.in + kActivationCost) * layer.out;
+    work.largest = larger(work.largest, layer.in * layer.out);
+  }
+  return work;
+}
+
+MARLX_INLINE Work work_of(const RecurrentProblem& problem) {
+  Index gates = 0;
+  math::Cells::visit(problem.cell, [&](auto cell) { gates = cell.kGates * problem.hidden; });
+  const Index in = problem.in, hidden = problem.hidden;
+  return {problem.steps, gates * (in + hidden + kActivationCost),
+          gates * (problem.steps == 1 ? larger(in, hidden) : hidden)};
+}
+
+// Such weights come from far away for every tile, so that only taller tiles repay them.
+template <class T, class Problem>
+MARLX_INLINE bool has_large_weights(const Problem& problem) {
+  return work_of(problem).weights * Index{sizeof(T)} > 2 * kCachedBytes;
+}
+
+template <class Problem>
+MARLX_INLINE Method method_of(const Problem& problem, const Split& split) {
+  const Work work = work_of(problem);
+  // Between two steps no other set's weights are used.
+  const Index sets = problem.team.ensembles * problem.team.sets;
+  const Index competing = work.steps > 1 ? 1 : ceil_div(sets, split.parts());
+  const Index bytes = competing * work.weights * bytes_of(problem.dtype) / split.product_threads();
+  return {problem.dtype, split.product_threads(), bytes > kCachedBytes};
+}
+
+}  // namespace marlx::cpu::MARLX_TARGET
