@@ -1,0 +1,103 @@
+"""Everything that touches Ray: starting or joining it, placing actors, and waiting for them."""
+
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import node, ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+from marlx.train.errors import Refusal
+
+CONNECT_SECONDS = 10
+_ACTOR_OPTIONS: dict[str, Any] = {
+    "max_restarts": -1,
+    "max_task_retries": 5,  # an actor that dies of the same request every time ends the run
+    "scheduling_strategy": "SPREAD",
+    "enable_task_events": False,  # a record of each request, which would fill Ray's memory
+}
+
+
+@contextmanager
+def connected(address: str, *, cpus: int) -> Iterator[Callable[..., Any]]:
+    """Ray with `cpus` free CPUs: the caller's if it has one, that at `address`, or a local one.
+
+    Yields `start(cls, *arguments, cpus)`, which returns the handle of a new actor. Ray builds an
+    actor again if it dies, and repeats its open requests. All of them end with this context.
+    """
+
+    def start(cls: type, *arguments: Any, cpus: int) -> Any:
+        handle = ray.remote(cls).options(num_cpus=cpus, **_ACTOR_OPTIONS).remote(*arguments)
+        stack.callback(ray.kill, handle)
+        return handle
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            # Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8, and listens on all.
+            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(_joined(address) if address else _local(cpus))
+        free = ray.available_resources().get("CPU", 0)
+        if free < cpus:
+            raise Refusal(f"{cpus} actors need a CPU each, and the Ray cluster has {free:g} free")
+        yield start
+
+
+def answers(references: list[Any], block: bool) -> dict[Any, Any]:
+    """All the answers that are ready, in the order of `references`. With `block`, at least one."""
+    if block:
+        ray.wait(references)
+    ready, _ = ray.wait(references, num_returns=len(references), timeout=0)
+    return dict(zip(ready, ray.get(ready), strict=True))
+
+
+@contextmanager
+def _local(cpus: int) -> Iterator[None]:
+    environment = {
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, in Ray's own processes too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # else Ray leaves one in the home directory
+    }
+    with ExitStack() as stack:
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.enter_context(patch.dict(os.environ, environment))
+        stack.callback(ray.shutdown, wait_for_processes=True)
+        AuthenticationTokenLoader.instance().reset_cache()
+        # Ray has no switch for this process. It runs even without dashboard and usage reports,
+        # and asks the metadata servers of three clouds where it is.
+        with patch.object(node.Node, "start_api_server"):
+            ray.init(
+                "local",
+                num_cpus=cpus,  # a count for the scheduler: it may exceed the cores
+                num_gpus=0,
+                resources={"TPU": 0},  # on finding a TPU, Ray asks Google's metadata server
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    host, _, port = address.rpartition(":")
+    try:
+        # Ray itself would try a closed port for many minutes.
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        patience = {
+            "RAY_gcs_server_port_wait_time_s": "1",  # in fact the number of attempts
+            "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
+        }
+        with patch.dict(os.environ, patience):
+            ray.init(address, logging_level=logging.ERROR)
+    except OSError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise Refusal(f"cannot join a Ray cluster at {address}: {reason}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
