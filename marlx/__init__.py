@@ -15,6 +15,8 @@ from marlx.nn._clipping import clip_grad_norm_per_agent_
 from marlx.nn._stack import stack
 from marlx.nn._step_scaling import scale_agent_steps
 
+__version__: str = info()["version"]
+
 __all__ = [
     "accelerate",
     "clip_grad_norm_per_agent_",

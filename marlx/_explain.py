@@ -63,6 +63,10 @@ def explain(model: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Explanati
 def _copy(model: Any) -> Any:
     memo: dict[int, Any] = {}
     for module in model.modules() if isinstance(model, nn.Module) else ():
+        for value in vars(module).values():
+            # deepcopy refuses a computed tensor, such as the one that weight_norm keeps.
+            if type(value) is Tensor and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
         if _torchrl_base(module) is not None:
             from marlx.torchrl._lazy import prepare_deepcopy  # torchrl is loaded, as we see
 

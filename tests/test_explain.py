@@ -4,6 +4,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook, register_module_forward_hook
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import marlx
@@ -118,6 +119,11 @@ def test_leaves_the_model_its_input_and_the_generator_alone(device, as_function)
     assert torch.equal(drawn, torch.rand(4, device=device))
     assert_close(model.state_dict(), state)
     assert list(data.keys()) == ["x"]
+
+
+def test_takes_a_model_that_holds_a_computed_tensor():
+    layer = prune.l1_unstructured(marlx.nn.Linear(3, 4, 2), "weight", 0.5)
+    assert [entry.fused for entry in marlx.explain(layer, torch.randn(5, 3, 4))] == [True]
 
 
 def test_errors_pass_through_and_leave_no_hooks():

@@ -1,7 +1,7 @@
 """Checks of the modules' arguments, whose errors name what was expected and what came."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +22,16 @@ def positive_integer(name: str, value: Any) -> int:
     return number
 
 
-def _one_per_agent(name: str, values: Iterable[Any], n_agents: int) -> list[Any]:
+def is_list(value: Any) -> bool:
+    """True for lists, arrays and the like. A dict would give its keys, and a set has no order."""
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | Mapping | Set)
+        and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _one_per_agent(name: str, values: Any, n_agents: int) -> list[Any]:
     entries = list(values)
     if len(entries) != n_agents:
         raise ValueError(
@@ -34,7 +43,7 @@ def _one_per_agent(name: str, values: Iterable[Any], n_agents: int) -> list[Any]
 def sizes_per_agent(name: str, sizes: int | Sequence[int], n_agents: int) -> tuple[int, ...]:
     """Turns the argument called ``name``, one size or one per agent, into one per agent."""
     n_agents = positive_integer("n_agents", n_agents)
-    if not isinstance(sizes, Iterable):
+    if not is_list(sizes):
         return (positive_integer(name, sizes),) * n_agents
     entries = _one_per_agent(name, sizes, n_agents)
     return tuple(positive_integer(f"{name}[{i}]", size) for i, size in enumerate(entries))
@@ -44,7 +53,7 @@ def sets_per_agent(share_params: bool | Sequence[int], n_agents: int) -> tuple[i
     """Turns ``share_params`` into the weight set of each agent."""
     if isinstance(share_params, bool):
         return (0,) * n_agents if share_params else tuple(range(n_agents))
-    if not isinstance(share_params, Iterable):
+    if not is_list(share_params):
         raise TypeError(
             f"share_params: expected a bool or a set number per agent, got {share_params!r}"
         )

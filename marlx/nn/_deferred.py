@@ -25,6 +25,7 @@ from marlx.nn._one_network import is_mapped, one_network
 _level: ContextVar[int | None] = ContextVar("level", default=None)
 # What a deferred tensor holds. Code that reads it behind torch's back is sure to fail.
 _NOTHING = torch.empty(0, dtype=torch.bool, device="meta")
+_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__get__
 
 
 class _Node:
@@ -107,12 +108,20 @@ class Deferred(Tensor):
             result = _extend(func, args[0], args[1:], kwargs)
             if result is not None:
                 return result
+        if func == _REQUIRES_GRAD and torch.is_grad_enabled():
+            raise RuntimeError("it reads requires_grad, which is always False under vmap")
         args, kwargs = computed((args, kwargs))
         return func(*args, **kwargs)
 
 
 def is_waiting(value: Any) -> bool:
     return type(value) is Deferred and value.node.value is None
+
+
+def belongs_to_vmap(value: Any) -> bool:
+    """True for a tensor that means nothing outside the vmap that made it."""
+    kind = type(value)
+    return kind is Deferred or (kind is Tensor and _functorch.is_batchedtensor(value))
 
 
 def can_defer() -> bool:

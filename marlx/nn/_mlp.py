@@ -1,6 +1,6 @@
 """One multilayer perceptron per agent."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops
-from marlx.nn._arguments import positive_integer
+from marlx.nn._arguments import is_list, positive_integer
 from marlx.nn._fusion import is_elementwise, plan
 from marlx.nn._linear import Linear
 from marlx.nn._named import named_tensors
@@ -50,7 +50,7 @@ class MLP(TeamModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden, Iterable):
+        if not is_list(hidden):
             raise TypeError(f"hidden: expected a sequence of widths, got {hidden!r}")
         if isinstance(activation_class, nn.Module) or not callable(activation_class):
             raise TypeError(
@@ -152,7 +152,12 @@ class _PerAgentActivation(Stack):
 
 
 def _build_activation(activation_class: Callable[[], nn.Module], like: Linear) -> nn.Module:
-    first = activation_class()
+    try:
+        first = activation_class()
+    except TypeError as error:
+        raise TypeError(
+            f"activation_class: expected a class that needs no arguments, such as nn.Tanh: {error}"
+        ) from error
     if not isinstance(first, nn.Module):
         raise TypeError(
             f"activation_class: expected it to return a module, got {type(first).__name__}"

@@ -17,7 +17,11 @@ def one_set(tensor: Any) -> Any:
 
 def one_network(x: Tensor, layers: Sequence[_ops.Layer]) -> Tensor:
     """``x [*B,I] -> [*B,O]`` through layers whose tensors have no axis of weight sets."""
-    if is_mapped(layers[0][0]) and isinstance(x, Tensor) and x.ndim:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x: expected a tensor, got {type(x).__name__}")
+    if not x.ndim:
+        raise ValueError("x: expected shape [..., features], got []")
+    if is_mapped(layers[0][0]):
         return _as_team(x, layers)
     return _ops.mlp(x.unsqueeze(-2), _each_tensor(layers, one_set)).squeeze(-2)
 

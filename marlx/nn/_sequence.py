@@ -111,6 +111,11 @@ def run_stacked(
 
 
 def _move(x: Any, source: int, destination: int) -> Any:
-    if source == destination or abs(source - destination) == x.ndim:
+    if source == destination:
+        return x
+    ndim = x.ndim
+    if not -ndim <= destination < ndim:
+        raise ValueError(f"out_dim: expected one of the output's {ndim} axes, got {destination}")
+    if abs(source - destination) == ndim:
         return x
     return x.movedim(source, destination)

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from marlx import _ops
-from marlx.nn._arguments import check_agent_axis, integer
+from marlx.nn._arguments import check_agent_axis, integer, is_list
 from marlx.nn._differences import first_difference
 from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._kernel_layers import KernelRNN
@@ -149,7 +149,7 @@ class Stack(TeamModule):
 
 
 def _checked_members(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    if not isinstance(modules, Iterable) or isinstance(modules, nn.Sequential):
+    if not is_list(modules) or isinstance(modules, nn.Sequential | nn.ModuleDict):
         raise TypeError(f"modules: expected a list of modules, got one {type(modules).__name__}")
     members = list(modules)
     if not members:

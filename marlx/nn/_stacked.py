@@ -74,8 +74,9 @@ class StackedLayer(TeamModule):
     def reset_parameters(self) -> None:
         """Draws each weight set as its own torch layer would be drawn."""
         like = getattr(self, self._input_weight)
-        for name in self._parameter_names:  # after to_empty the padding holds anything
-            getattr(self, name).detach().zero_()
+        if not any(map(self._is_computed, self._parameter_names)):
+            for name in self._parameter_names:  # after to_empty the padding holds anything
+                getattr(self, name).detach().zero_()
         for agents in self._agents_by_set():
             fresh = self._ordinary(*self._sizes(agents), device=like.device, dtype=like.dtype)
             self._write(agents, named_tensors(fresh))
@@ -173,4 +174,16 @@ class StackedLayer(TeamModule):
             blocks = self._blocks(name, agents)
             values = tensors[name].split([block.shape[-1] for block in blocks], -1)
             for block, value in zip(blocks, values, strict=True):
-                store(block, value)
+                if not self._is_computed(name):
+                    store(block, value)
+                elif not torch.equal(block, value.to(block)):
+                    raise ValueError(
+                        f"{name}: expected a parameter to write to, got a tensor that is computed "
+                        "from others, as by pruning or a parametrization; remove that first"
+                    )
+
+    def _is_computed(self, name: str) -> bool:
+        """tensordict too swaps a parameter for an attribute, but leaves no other in its place."""
+        return name not in self._parameters and any(
+            other not in self._parameter_names for other, _ in self.named_parameters()
+        )

@@ -34,7 +34,13 @@ class TeamModule(nn.Module):
         Agents that share its weight set change with it. After an error nothing has changed.
         """
         i = self._agent_index(i)
-        self._write_agent(i, _matching_tensors(module, self._copy_agent(i)))
+        before = self._copy_agent(i)
+        tensors = _matching_tensors(module, before)
+        try:
+            self._write_agent(i, tensors)
+        except ValueError:  # from a layer that cannot be written, perhaps not the first
+            self._write_agent(i, named_tensors(before))
+            raise
 
     def _copy_agent(self, i: int) -> nn.Module:
         raise NotImplementedError

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
+from marlx.nn._deferred import belongs_to_vmap
 from marlx.nn._kernel_layers import KERNEL_LAYERS
 from marlx.nn._named import STACKED_NAMES, gather, is_buffer, named_tensors, owner
 from marlx.nn._per_agent import VMAP_REFUSALS, exclusively
@@ -31,7 +32,9 @@ class _Stacked(nn.Module):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _new_stacked, (self.ordinary_class,), self.__getstate__()
+        # A forward may have kept a result in an attribute.
+        state = {k: None if belongs_to_vmap(v) else v for k, v in self.__getstate__().items()}
+        return _new_stacked, (self.ordinary_class,), state
 
 
 def _new_stacked(ordinary: type) -> nn.Module:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import marlx
@@ -112,6 +113,25 @@ def test_a_failed_load_agent_changes_nothing(team, i, module, error, message):
     with pytest.raises(error, match=message):
         team.load_agent(i, module)
     assert_same_agents(team, agents, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Softsign()),
+    ],
+    ids=["pruned", "parametrized"],
+)
+def test_a_computed_weight_is_read_but_refuses_writes(compute):
+    team, x = marlx.nn.MLP(3, 4, 2, (8,)), torch.randn(5, 3, 4)
+    compute(team.layers[1])
+    agents = [team.apply(repr).agent(i) for i in range(3)]
+    with pytest.raises(ValueError, match="weight: expected a parameter to write to"):
+        team.load_agent(0, torch_mlp([4, 8, 2]))
+    with pytest.raises(ValueError, match="weight: expected a parameter to write to"):
+        team.layers[1].reset_parameters()
+    torch.testing.assert_close(team(x), loop(agents, x))
 
 
 def test_a_team_grows_and_unshares_through_stack(device):

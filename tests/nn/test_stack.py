@@ -134,6 +134,13 @@ def inner_vmap(a, b, x):
     return torch.vmap(lambda row: b(row) + h[0])(h)
 
 
+def halved_gradient(a, b, x):
+    h = a(x).relu()
+    if h.requires_grad:
+        h.register_hook(lambda grad: grad / 2)
+    return b(h)
+
+
 class Calling(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -211,6 +218,7 @@ def test_training_and_evaluation_match_the_loop(device, name):
         overwritten_result,
         across_grad_modes,
         inner_vmap,
+        halved_gradient,
         lambda a, b, x: b(Reversed.apply(a(x))),
         lambda a, b, x: b(a(x).tanh().relu()).view(-1).view(-1, 4),
         lambda a, b, x: torch.distributions.Normal(a(x), 1.0, False).log_prob(b(x)),
@@ -351,6 +359,21 @@ def test_copies_and_agents_stand_alone(device, name):
     assert_close(stack(x), expected)
 
 
+class Keeping(nn.Linear):
+    def forward(self, x):
+        self.features = super().forward(x)
+        self.doubled = 2 * self.features
+        return self.doubled
+
+
+def test_results_kept_in_attributes_do_not_prevent_copies(device):
+    stack = marlx.stack([Keeping(4, 2, device=device) for _ in range(3)])
+    x = torch.randn(7, 3, 4, device=device)
+    expected = stack(x)
+    assert_close(loop([stack.agent(i) for i in range(3)], x), expected)
+    assert_close(pickle.loads(pickle.dumps(stack))(x), expected)
+
+
 def test_inner_layers_reset_as_one_layer_would():
     stack = marlx.stack([nn.Sequential(nn.Linear(16, 64)) for _ in range(3)])
     stack.get_submodule("0").reset_parameters()
@@ -407,6 +430,7 @@ def test_the_first_difference_is_named(first, other, message):
     [
         ([], {}, ValueError, "modules: expected at least one"),
         (torch_mlp([4, 4, 4]), {}, TypeError, "modules: expected a list of modules"),
+        ({"a": nn.Tanh()}, {}, TypeError, "modules: expected a list of modules, got one dict"),
         ([nn.Tanh(), 3], {}, TypeError, r"modules\[1\]: expected a torch.nn.Module, got int"),
         ([nn.LazyLinear(2)], {}, ValueError, r"modules\[0\].weight: .*lazy"),
         ([Closing()], {}, ValueError, "closes over"),
@@ -427,4 +451,15 @@ def test_bad_inputs_are_named_and_do_no_harm(device, name):
             stack(draw(device, *shape))
     with pytest.raises(ValueError, match="expected 4 features"):
         stack(draw(device, 7, 3, 5))
+    with pytest.raises(TypeError, match="x: expected a tensor, got ndarray"):
+        stack(torch.zeros(7, 3, 4).numpy())
     assert kernel_calls(stack, draw(device, 7, 3, 4)) == MEMBERS[name][1]
+
+
+@pytest.mark.parametrize("out_dim", [-5, 3])
+def test_an_out_dim_beyond_the_output_is_named(device, out_dim):
+    stack, _ = build("mlp", device, out_dim=out_dim)
+    with pytest.raises(
+        ValueError, match=f"out_dim: expected one of the output's 3 axes, got {out_dim}"
+    ):
+        stack(draw(device, 7, 3, 4))
