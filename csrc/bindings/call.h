@@ -41,12 +41,13 @@ class Call final : Workspace {
     require(count > data_slots && slots_[0] && slots_[data_slots]);
     const Tensor &x = slots_[0], &weight = slots_[data_slots];
     row_axes_ = x.ndim() - (axes == Axes::kSteps ? 3 : 2);
-    require(row_axes_ >= lead_ && weight.ndim() == lead_ + 3);
+    stack_axes_ = !lead_ && weight.ndim() == 2 ? 0 : lead_ + 1;
+    require(row_axes_ >= lead_ && weight.ndim() == stack_axes_ + 2);
     dtype = dtype_of(x);
     steps = axes == Axes::kSteps ? x.size(-3) : 1;
     team.ensembles = lead_ ? x.size(0) : 1;
     for (int axis = lead_; axis < row_axes_; ++axis) team.rows *= x.size(axis);
-    team.sets = team.agents = weight.size(-3);
+    team.sets = team.agents = stack_axes_ ? weight.size(-3) : 1;
     if (!arguments.tables.is_none()) team.agents = item(arguments.tables, 0).cast<Index>();
     for (size_t i = 0; i < data_slots && team.agents == 1 && arguments.tables.is_none(); ++i) {
       if (slots_[i] && slots_[i].ndim() > 1) team.agents = slots_[i].size(-2);
@@ -62,7 +63,8 @@ class Call final : Workspace {
   // The sizes of the weight in a slot, which must be positive.
   std::pair<Index, Index> out_and_in(size_t index) const {
     const Tensor& weight = slots_[index];
-    require(weight && weight.ndim() == lead_ + 3 && weight.size(-2) > 0 && weight.size(-1) > 0);
+    require(weight && weight.ndim() == stack_axes_ + 2 && weight.size(-2) > 0 &&
+            weight.size(-1) > 0);
     return {weight.size(-2), weight.size(-1)};
   }
 
@@ -91,12 +93,13 @@ class Call final : Workspace {
   Parameter parameter(size_t index, Index out, Index in = 0) {
     Tensor tensor = slots_[index];
     if (!tensor) return {};
-    require(tensor.ndim() == lead_ + (in ? 3 : 2) && (!lead_ || tensor.size(0) == team.ensembles) &&
-            tensor.size(lead_) == team.sets && tensor.size(lead_ + 1) == out &&
+    require(tensor.ndim() == stack_axes_ + (in ? 2 : 1) &&
+            (!lead_ || tensor.size(0) == team.ensembles) &&
+            (!stack_axes_ || tensor.size(lead_) == team.sets) && tensor.size(stack_axes_) == out &&
             (!in || tensor.size(-1) == in) && tensor.has_dtype(x().dtype()) &&
             tensor.is_on(x().device()));
     if (!in && out > 1 && tensor.stride(-1) != 1) tensor = keep(tensor.contiguous_copy());
-    return {tensor.data(), lead_ ? tensor.stride(0) : 0, tensor.stride(lead_),
+    return {tensor.data(), lead_ ? tensor.stride(0) : 0, stack_axes_ ? tensor.stride(lead_) : 0,
             in ? tensor.stride(-2) : 1, in ? tensor.stride(-1) : 0};
   }
 
@@ -242,6 +245,7 @@ class Call final : Workspace {
   const Arguments& arguments_;
   const int lead_;  // 1 with an ensemble axis
   int row_axes_;    // the ensemble and batch axes
+  int stack_axes_;  // the parameters' ensemble and set axes
   std::vector<Tensor> slots_;
   std::vector<py::object> temporaries_;
   // Spares small calls an allocation, which would be a tenth of their time.

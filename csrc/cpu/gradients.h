@@ -38,7 +38,7 @@ class Gradients {
                      Rows<const T> input, Index rows, Index out, Index in) {
       if (!weight.gradient) return;
       const auto c = Output<T>::adding_if(!is_first, {target(all_.slot_of(weight)), in});
-      const bool is_cold = out * in * Index{sizeof(T)} > kCachedBytes / 2;
+      const bool is_cold = (out + rows) * in * Index{sizeof(T)} > kCachedBytes / 2;
       multiply(c, grad.strided().transposed(), {input.strided()}, {out, in, rows},
                {all_.dtype_, all_.split_.product_threads(), is_cold});
     }

@@ -7,56 +7,73 @@
 
 namespace marlx::cpu::MARLX_TARGET {
 
+// Pieces of memory at equal distances, in whole cache lines. They need not be mapped.
+struct Region {
+  std::uintptr_t piece = 0;
+  Index stride = 0, piece_bytes = 0, lines = 0;
+
+  // `rows` x `columns` of a matrix, from (r, c). Empty unless one of its strides is 1.
+  template <class S>
+  static MARLX_INLINE Region of(Strided<S> matrix, Index r, Index c, Index rows, Index columns) {
+    if (matrix.column != 1 && matrix.row != 1) return {};
+    const bool by_rows = matrix.column == 1;
+    const Index offset = r * matrix.row + c * matrix.column;
+    const Index stride = by_rows ? matrix.row : matrix.column;
+    const Index count = by_rows ? rows : columns, size = by_rows ? columns : rows;
+    if (stride == size) return stretch(matrix.data, offset, count * size);
+    Region region = stretch(matrix.data, offset, size);
+    region.stride = stride * sizeof(S);
+    if (region.stride % kCacheLineBytes != 0) region.piece_bytes += kCacheLineBytes;
+    region.lines = count * region.piece_bytes / kCacheLineBytes;
+    return region;
+  }
+
+  // `size` elements, from data[offset].
+  template <class S>
+  static MARLX_INLINE Region stretch(const S* data, Index offset, Index size) {
+    const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(S);
+    const Index lines = ceil_div(first % kCacheLineBytes + size * sizeof(S), kCacheLineBytes);
+    return {first, 0, lines * kCacheLineBytes, lines};
+  }
+};
+
 class Lookahead {
  public:
   // A register tile takes one turn for this much depth: about 200 cycles, in which the lines of the
   // turn before arrive.
   static constexpr Index kTurnDepth = 32;
 
-  Lookahead() = default;
-
-  // `count` pieces of `bytes`, `stride` bytes apart. They need not be mapped.
-  MARLX_INLINE Lookahead(std::uintptr_t first, Index count, Index stride, Index bytes) {
-    if (stride == bytes) bytes *= count, count = 1;
-    const bool aligned = (first | stride) % kCacheLineBytes == 0;
-    piece_ = first, stride_ = stride;
-    piece_bytes_ = round_up(bytes, kCacheLineBytes) + (aligned ? 0 : kCacheLineBytes);
-    lines_ = count * piece_bytes_ / kCacheLineBytes;
+  MARLX_INLINE explicit Lookahead(Region first = {}, Region second = {})
+      : now_(first), later_(second) {
+    if (is_done()) move_on();
   }
 
-  // The first `rows` x `columns` of a matrix, unless neither of its strides is 1.
-  template <class S>
-  static MARLX_INLINE Lookahead over(Strided<S> matrix, Index rows, Index columns) {
-    constexpr Index kSize = sizeof(S);
-    const auto first = reinterpret_cast<std::uintptr_t>(matrix.data);
-    if (matrix.column == 1) return {first, rows, matrix.row * kSize, columns * kSize};
-    if (matrix.row == 1) return {first, columns, matrix.column * kSize, rows * kSize};
-    return {};
-  }
+  MARLX_INLINE bool is_done() const { return now_.lines == 0; }
 
   MARLX_INLINE void spread_over(Index turns) {
     // Turns cost the tiles a little, so they end early rather than fetch fewer lines than this.
     constexpr Index kLeastPace = 8;
-    if (!is_done()) pace_ = larger(ceil_div(lines_, turns), kLeastPace);
+    if (!is_done()) pace_ = larger(ceil_div(now_.lines + later_.lines, turns), kLeastPace);
   }
-
-  MARLX_INLINE bool is_done() const { return lines_ == 0; }
 
   MARLX_INLINE void take_turns(Index turns) {
     if (is_done()) return;
-    Index count = smaller(pace_ * turns, lines_), offset = offset_;
-    std::uintptr_t piece = piece_;
-    for (lines_ -= count; count > 0; --count) {
+    Index count = smaller(pace_ * turns, now_.lines), offset = offset_;
+    std::uintptr_t piece = now_.piece;
+    for (now_.lines -= count; count > 0; --count) {
       __builtin_prefetch(reinterpret_cast<const void*>(piece + offset), 0, 2);
       offset += kCacheLineBytes;
-      if (offset == piece_bytes_) offset = 0, piece += stride_;
+      if (offset == now_.piece_bytes) offset = 0, piece += now_.stride;
     }
-    piece_ = piece, offset_ = offset;
+    now_.piece = piece, offset_ = offset;
+    if (is_done()) move_on();
   }
 
  private:
-  std::uintptr_t piece_ = 0;
-  Index stride_ = 0, piece_bytes_ = 0, offset_ = 0, lines_ = 0, pace_ = 0;
+  MARLX_INLINE void move_on() { now_ = later_, later_.lines = 0, offset_ = 0; }
+
+  Region now_, later_;
+  Index offset_ = 0, pace_ = 0;
 };
 
 }  // namespace marlx::cpu::MARLX_TARGET

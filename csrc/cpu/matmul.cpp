@@ -39,19 +39,12 @@ void multiply_panels(const Output<T>& c, Strided<E> a, const Panels<E>& b, Exten
       });
 }
 
-// What follows a matrix in memory is the next weight set's, whose turn will come.
-template <class S>
-MARLX_INLINE Lookahead past_the_end(Strided<S> b, Extent extent) {
-  const Index size = extent.columns * extent.depth * sizeof(S);
-  return {reinterpret_cast<std::uintptr_t>(b.data) + size, 1, 0, smaller(size, kBlockBytes)};
-}
-
 // One product of elements E, block by block.
 template <class T, class E, class S>
 class Blocks {
  public:
-  Blocks(Strided<S> b, const void* packed, Extent extent, bool is_cold)
-      : b_(b), packed_(packed), extent_(extent), is_cold_(is_cold) {
+  Blocks(Strided<T> a, Strided<S> b, const void* packed, Extent extent, const Method& method)
+      : a_(a), b_(b), packed_(packed), extent_(extent), method_(method) {
     const auto [rows, columns, depth] = extent;
     const bool follows_rows = !packed && b.column == 1, compact = depth * b.row <= kBlockSize;
     const bool in_place = std::is_same_v<S, E> && follows_rows && (compact || rows <= kInPlaceRows);
@@ -59,7 +52,8 @@ class Blocks {
     if (in_place) readable_ = columns % kLanes<T> == 0 ? columns : columns / kWidth * kWidth;
 
     Index most_depth = kBlockSize / kWidth;
-    if (follows_rows && !compact && rows <= kInPlaceRows) {
+    is_shallow_ = follows_rows && !compact && rows <= kInPlaceRows;
+    if (is_shallow_) {
       const Index fitting = kInPlaceBytes / sizeof(S) / b.row;
       most_depth = smaller(most_depth, larger(fitting, kLeastInPlaceDepth));
     }
@@ -67,20 +61,21 @@ class Blocks {
     const Index elements = ceil_div(block_.depth, kDepthOf<E>);
     const bool used_once = rows <= kTileRows && (packed || in_place);
     block_.columns = used_once ? columns : kBlockSize / elements / kWidth * kWidth;
-    const Index left_size = (kInPairs ? kLeftPairBytes : kLeftBytes) / sizeof(E);
-    block_.rows = equal_parts(rows, left_size / elements / kLanes<E> * kLanes<E>);
+    const Index fitting_rows = (kInPairs ? kLeftPairBytes : kLeftBytes) / sizeof(E) / elements;
+    block_.rows = equal_parts(rows, fitting_rows / kLanes<E> * kLanes<E>);
+    // Where b lies along its depth, as many blocks of a as fit are used together, to follow it.
+    const bool follows_depth = !kInPairs && !follows_rows && !method.left_is_cold;
+    slab_depth_ = block_.depth * (follows_depth ? fitting_rows / block_.rows : 1);
   }
 
-  void multiply(const Output<T>& c, Strided<T> a) const {
+  void multiply(const Output<T>& c) const {
     alignas(kCacheLineBytes) E left[kInPairs ? kLeftPairBytes / sizeof(E) : 1];
     for (Index r = 0; r < extent_.rows; r += block_.rows) {
-      const Index rows = smaller(block_.rows, extent_.rows - r);
-      Output<T> to = c.from(r, 0);
-      for (Index k = 0; k < extent_.depth; k += block_.depth, to.addend = to.rows) {
+      for (Index k = 0; k < extent_.depth; k += slab_depth_) {
         if constexpr (kInPairs) {
-          multiply_across(to, left_in_pairs(left, a.from(r, k), rows, depth_at(k)), rows, k);
+          multiply_slab(c, left_in_pairs(left, a_.from(r, k), rows_at(r), depth_at(k)), r, k);
         } else {
-          multiply_across(to, a.from(r, k), rows, k);
+          multiply_slab(c, a_.from(r, k), r, k);
         }
       }
     }
@@ -90,76 +85,100 @@ class Blocks {
   static constexpr bool kInPairs = kDepthOf<E> == 2;
   static constexpr Index kWidth = kPanelWidth<E>, kBlockSize = kBlockBytes / sizeof(E);
 
+  Index rows_at(Index r) const { return smaller(block_.rows, extent_.rows - r); }
   Index depth_at(Index k) const { return smaller(block_.depth, extent_.depth - k); }
   Index width_at(Index n) const {
     return smaller(block_.columns, (n < readable_ ? readable_ : extent_.columns) - n);
   }
 
-  void multiply_across(const Output<T>& c, Strided<E> a, Index rows, Index k) const {
+  // `a` is the left operand from (r, first).
+  void multiply_slab(const Output<T>& c, Strided<E> a, Index r, Index first) const {
     alignas(kCacheLineBytes) E buffer[kBlockSize];
-    const Index depth = depth_at(k);
+    const Index end = smaller(first + slab_depth_, extent_.depth);
     for (Index n = 0, width; n < extent_.columns; n += width) {
       width = width_at(n);
-      Panels<E> panels;
-      if (packed_) {
-        panels = Panels<E>::packed(packed_, extent_.depth).from(k, n);
-      } else if (n < readable_) {
-        panels = {reinterpret_cast<const E*>(b_.from(k, n).data), b_.row, kWidth};
-      } else {
-        panels = pack_panels(buffer, b_.from(k, n), depth, width);
+      for (Index k = first; k < end; k += block_.depth) {
+        Panels<E> panels;
+        if (packed_) {
+          panels = Panels<E>::packed(packed_, extent_.depth).from(k, n);
+        } else if (n < readable_) {
+          panels = {reinterpret_cast<const E*>(b_.from(k, n).data), b_.row, kWidth};
+        } else {
+          panels = pack_panels(buffer, b_.from(k, n), depth_at(k), width);
+        }
+        Lookahead ahead(method_.is_cold ? right_after(k, n, first, end) : Region(),
+                        method_.left_is_cold ? left_after(r, k, n) : Region());
+        Output<T> to = c.from(r, n);
+        if (k > 0) to.addend = to.rows;
+        multiply_panels(to, a.from(0, k - first), panels, {rows_at(r), width, depth_at(k)}, ahead);
       }
-      Lookahead ahead = is_cold_ ? after(k, n, width) : Lookahead();
-      multiply_panels(c.from(0, n), a, panels, {rows, width, depth}, ahead);
     }
   }
 
-  Lookahead after(Index k, Index n, Index width) const {
-    if (!packed_ && extent_.rows <= kInPlaceRows && b_.column == 1) {
-      // Shallow blocks lie one after another, so each piece of one fetches its share of the next.
-      const Index depth = depth_at(k), start = (k + depth) * b_.row + n * depth;
-      if (b_.row != extent_.columns) return {};
-      return {reinterpret_cast<std::uintptr_t>(b_.data) + start * sizeof(S), 1, 0,
-              width * depth * Index{sizeof(S)}};
+  // The block of b that is used after (k, n), in the slab from `first` to `end`.
+  Region right_after(Index k, Index n, Index first, Index end) const {
+    const auto [rows, columns, depth] = extent_;
+    if (is_shallow_ && b_.row == columns) {
+      // These lie one after another, so each piece of one fetches its share of the next.
+      const Index part = depth_at(k);
+      return Region::stretch(b_.data, (k + part) * columns + n * part, width_at(n) * part);
     }
-    n += width;
-    if (n == extent_.columns) k += block_.depth, n = 0;
-    if (k >= extent_.depth) return packed_ ? Lookahead() : past_the_end(b_, extent_);
-    if (!packed_) return Lookahead::over(b_.from(k, n), depth_at(k), width_at(n));
-    // Panels that are used once are streams, which the hardware follows by itself.
-    if (extent_.rows <= kTileRows) return {};
-    const Panels<E> next = Panels<E>::packed(packed_, extent_.depth).from(k, n);
-    return Lookahead::over(Strided<E>{next.data, next.panel, 1}, ceil_div(width_at(n), kWidth),
-                           ceil_div(depth_at(k), kDepthOf<E>) * kWidth);
+    if (k += block_.depth; k >= end) k = first, n += width_at(n);
+    if (n == columns) k = end, n = 0;
+    if (packed_) {
+      // Panels that are used once are streams, which the hardware follows by itself.
+      if (k == depth || rows <= kTileRows) return {};
+      const Panels<E> next = Panels<E>::packed(packed_, depth).from(k, n);
+      return Region::of(Strided<E>{next.data, next.panel, 1}, 0, 0, ceil_div(width_at(n), kWidth),
+                        ceil_div(depth_at(k), kDepthOf<E>) * kWidth);
+    }
+    if (k < depth) return Region::of(b_, k, n, depth_at(k), width_at(n));
+    // What follows a matrix in memory is the next weight set's, whose turn will come.
+    return Region::stretch(b_.data, columns * depth, smaller(columns * depth, kBlockSize));
   }
 
+  // Column n's share of the next block of a. After the last come the next tile's rows.
+  Region left_after(Index r, Index k, Index n) const {
+    const Index rows = rows_at(r), from = rows * n / extent_.columns;
+    const Index count = rows * (n + width_at(n)) / extent_.columns - from;
+    if (k += block_.depth; k >= extent_.depth) k = 0, r += rows;
+    return Region::of(a_, r + from, k, count, depth_at(k));
+  }
+
+  const Strided<T> a_;
   const Strided<S> b_;
   const void* const packed_;
   const Extent extent_;
-  const bool is_cold_;
+  const Method& method_;
   Extent block_;
+  Index slab_depth_;
   Index readable_ = 0;  // columns that are read in place
+  bool is_shallow_;
 };
 
 template <class T, class S>
-void multiply_dots(const Output<T>& c, Strided<T> a, Strided<S> b, Extent extent, bool is_cold) {
+void multiply_dots(Output<T> c, Strided<T> a, Strided<S> b, Extent extent, bool is_cold) {
+  constexpr Index kBlockSize = kBlockBytes / sizeof(T);
   const auto [rows, columns, depth] = extent;
-  const Index block_width = larger(kBlockBytes / sizeof(T) / depth / kDotColumns, 1) * kDotColumns;
-  const Index strips = ceil_div(rows, kDotRows), turns = strips * ceil_div(depth, kDotTurnDepth<T>);
-  for (Index n = 0; n < columns; n += block_width) {
-    const Index width = smaller(block_width, columns - n);
-    Lookahead ahead;
-    if (is_cold && b.column == depth) {
-      const auto next = reinterpret_cast<std::uintptr_t>(b.from(0, n).data);
-      const Index column_bytes = depth * sizeof(S);
-      ahead = {next + smaller(block_width, columns) * column_bytes, 1, 0, width * column_bytes};
-      ahead.spread_over(turns * ceil_div(width, kDotColumns));
+  const Index block_depth = equal_parts(depth, kBlockSize / kDotColumns, kLanes<T>);
+  const Index block_width = smaller(kBlockSize / block_depth / kDotColumns * kDotColumns, columns);
+  const Index strips = ceil_div(rows, kDotRows);
+  for (Index k = 0; k < depth; k += block_depth, c.addend = c.rows) {
+    const Index part = smaller(block_depth, depth - k);
+    for (Index n = 0; n < columns; n += block_width) {
+      const Index width = smaller(block_width, columns - n);
+      // Past the last column come the next depth's first ones, or the next weight set's.
+      const bool wraps = n + width == columns && k + part < depth;
+      const Index next_k = wraps ? k + part : k, next_n = wraps ? 0 : n + block_width;
+      Lookahead ahead(is_cold ? Region::of(b, next_k, next_n, part, width) : Region());
+      ahead.spread_over(strips * ceil_div(part, kDotTurnDepth<T>) * ceil_div(width, kDotColumns));
+      for_each_height<kDotRows>(
+          rows, strips, [&](auto count, Index first, Index end) MARLX_INLINE_LAMBDA {
+            for (Index r = first; r < end; r += count) {
+              dot_strip<T, count>(c.from(r, n), a.from(r, k), b.from(k, n), width, part, ahead);
+            }
+          });
     }
-    for_each_height<kDotRows>(
-        rows, strips, [&](auto count, Index first, Index end) MARLX_INLINE_LAMBDA {
-          for (Index row = first; row < end; row += count) {
-            dot_strip<T, count>(c.from(row, n), a.from(row, 0), b.from(0, n), width, depth, ahead);
-          }
-        });
   }
 }
 
@@ -188,9 +207,9 @@ void multiply_serially(const Output<T>& c, Strided<T> a, Strided<S> b, const voi
     return multiply_dots(c, a, b, extent, method.is_cold);
   }
   if constexpr (kHasPairs<T, S>) {
-    if (in_pairs) return Blocks<T, Pair, S>(b, packed, extent, method.is_cold).multiply(c, a);
+    if (in_pairs) return Blocks<T, Pair, S>(a, b, packed, extent, method).multiply(c);
   }
-  Blocks<T, T, S>(b, packed, extent, method.is_cold).multiply(c, a);
+  Blocks<T, T, S>(a, b, packed, extent, method).multiply(c);
 }
 
 template <class T>

@@ -50,6 +50,8 @@ struct Method {
   int threads;
   // Whether b, or c, has to come from beyond the L2 cache.
   bool is_cold = false;
+  // Whether a does.
+  bool left_is_cold = false;
 };
 
 // One of a's strides is 1, and c may overlap only its addend.

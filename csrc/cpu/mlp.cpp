@@ -10,6 +10,7 @@ namespace {
 // Tiles are tall enough to repay a pass over the weights, while the few that are live at once
 // still fit a 512 KiB L2 cache.
 constexpr Index kTileBytes = 96 * 1024, kLeastTileRows = 16 * kTileRows;
+constexpr Index kLeastInPlaceInputs = 64, kMostInPlaceOutputs = 128;
 // Weights that serve this many tiles are packed once, up to this size. Others are packed per tile.
 constexpr Index kLeastPackedTiles = 3, kMostPackedBytes = 2 << 20;
 
@@ -92,7 +93,19 @@ class Worker {
   }
 
   void through_weight(const Output<T>& to, Rows<T> from, const RowTile& tile, int l) const {
-    multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), method);
+    Method how = method;
+    how.left_is_cold = is_forward && l == 0 && from.data != input.data;
+    multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), how);
+  }
+
+  // Wide rows of x that a narrow layer uses only a few times are not worth a copy.
+  Rows<T> read_input(const RowTile& tile) const {
+    const Layer& layer = problem.layers[0];
+    if (layer.in >= kLeastInPlaceInputs && layer.out <= kMostInPlaceOutputs) {
+      if (const auto rows = tile.in_place<T>(problem.x, team.input_mask); rows.data) return rows;
+    }
+    tile.gather(input, problem.x, team.input_mask, 0, layer.in);
+    return input;
   }
 
   Rows<T> saved(const RowTile& tile, int l) const {
@@ -126,8 +139,7 @@ class Forward : Worker<T> {
   void operator()(const Run& run) {
     this->select_weights(run);
     for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
-      tile.gather(input, problem.x, team.input_mask, 0, problem.layers[0].in);
-      Rows<T> values = input;
+      Rows<T> values = this->read_input(tile);
       for (int l = 0; l < problem.depth; ++l) values = apply_layer(tile, l, values);
       tile.scatter(problem.y, values, team.output_mask, 0, problem.layers[problem.depth - 1].out);
     });
@@ -201,7 +213,7 @@ class Backward : Worker<T> {
     } else if (l > 0 && layer.weight.gradient) {
       below = rebuild_output(tile, l - 1);
     } else if (layer.weight.gradient) {
-      tile.gather(input, problem.x, team.input_mask, 0, layer.in);
+      below = this->read_input(tile);
     }
     share.add_product(layer.weight, tile.first == tile.run.begin, grad, below, tile.count,
                       layer.out, layer.in);

@@ -53,6 +53,16 @@ class RowTile {
     if (batch.data && batch.feature == 1) prefetch_row(at(batch, i, step), width * bytes_);
   }
 
+  // The rows where they lie, if they need no conversion or mask and are equally far apart.
+  template <class T>
+  Rows<T> in_place(const Batch& batch, const Batch& mask) const {
+    if (is_half(dtype_) || batch.feature != 1 || mask.data || team_.active.data) return {};
+    T* const data = reinterpret_cast<T*>(at(batch, 0, 0));
+    if (run.set_end - run.set_begin == team_.rows) return {data, batch.row};
+    if (team_.sets == 1 && batch.row == team_.agents * batch.agent) return {data, batch.agent};
+    return {};
+  }
+
   // Both put zeros for inactive agents and masked features.
   template <class T>
   void gather(Rows<T> to, const Batch& batch, const Batch& mask, Index step, Index width) const {

@@ -21,7 +21,7 @@ def run_fused(
     size = 0 if x is None else x.numel()
     # A symbolic size would tie the compiled graph to the choice.
     if type(size) is int and size >= _LEAST_STAGED_INPUT:
-        run = partial(run_fused, kernel, ensemble=ensemble, route=route)
+        run = partial(run_fused, ensemble=ensemble, route=route)
         if (outputs := kernel.run_in_stages(run, tensors, settings, ensemble)) is not None:
             return outputs
     if torch.is_grad_enabled():
@@ -51,10 +51,13 @@ class Fused(torch.autograd.Function):
         if len(grads) == 1 and grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         route = routing.choose_backward(grads, forward_route)
+        if route is not routing.DIRECT:
+            with torch.enable_grad():
+                tensors = kernel.with_set_axis(tensors)
         if not route.fused:
             return None, *_reference_gradients(kernel, tensors, settings, grads, needs)
         way = launch if route is routing.DIRECT else operators
-        # The engine sums the per-agent gradient of a broadcast input down to its shape.
+        # The engine sums a per-agent gradient, or one with a set axis, down to its input's shape.
         return None, *way.backward(kernel, tensors, settings, ensemble, saved, grads, needs)
 
 

@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     team: Team
 
 
-Run = Callable[[Tensors, Settings], Sequence[Tensor]]
+Run = Callable[["Kernel", Tensors, Settings], Sequence[Tensor]]
 
 
 class Layout(NamedTuple):
@@ -34,15 +34,27 @@ class Kernel(ABC):
 
     Data is [*B, ..., A or 1, features], with `x` in slot 0. Parameters are [S, ...], the first a
     weight [S, out, in]. For an ensemble of teams, all of them have one more leading axis.
+
+    A single weight set may come without its axis. Only the direct route takes it so, since there
+    a view of each parameter would cost more than a small kernel.
     """
 
     name: str
     data_slots: int
+    x_axes: tuple[str, ...]  # those after the batch
     native_forward: Callable[..., list[Tensor]]
     native_backward: Callable[..., list[Tensor | None]]
 
     def is_ensemble(self, tensors: Tensors) -> bool:
         return required(tensors[self.data_slots]).ndim == 4
+
+    def with_set_axis(self, tensors: Tensors) -> Tensors:
+        split = self.data_slots
+        weight = tensors[split]
+        if not isinstance(weight, Tensor) or weight.ndim != 2:
+            return tensors
+        parameters = [p.unsqueeze(0) if isinstance(p, Tensor) else p for p in tensors[split:]]
+        return [*tensors[:split], *parameters]
 
     def run_in_stages(
         self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool

@@ -22,7 +22,7 @@ def forward(
     except Exception as error:
         failure = error
     # The extension only says no, which costs nothing on good input; the checks say why.
-    kernel.layout(tensors, settings, ensemble)
+    kernel.layout(kernel.with_set_axis(tensors), settings, ensemble)
     raise failure
 
 

@@ -6,7 +6,7 @@ activation's alpha and the norm's eps.
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ MAX_LAYERS: int = native.MAX_LAYERS
 
 # Elements of a common input that the agents would read in all; from here a second call repays.
 _LEAST_JOINT_READS = 2**19
+_LINEAR = Settings((IDENTITY.code, 0), (0.0, 0.0), PLAIN)
 
 
 class Layer(NamedTuple):
@@ -53,37 +54,27 @@ def _layers(tensors: Tensors, settings: Settings) -> list[Layer]:
 class _Mlp(Kernel):
     name = "mlp"
     data_slots = 2
+    x_axes = ("agents", "features")
     native_forward = staticmethod(native.mlp_forward)
     native_backward = staticmethod(native.mlp_backward)
 
     def run_in_stages(
         self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool
     ) -> Sequence[Tensor] | None:
-        """Gives a wide common input to all agents' first layers as to one joint layer.
-
-        It is then read once, and its gradient is one tensor and not one per agent.
-        """
-        x, active, weight, bias = required(tensors[0]), *tensors[1:4]
+        x, active, weight, bias = tensors[:4]
         codes, constants, team = settings
-        if x.is_nested or x.shape[-2:-1] != (1,) or weight is None or weight.ndim < 3:
-            return None
-        sets, out, width = weight.shape[-3:]
-        is_plain = active is None and not any(team) and not codes[1]
-        is_large = sets > 1 and width >= 2 * out and x.numel() * sets >= _LEAST_JOINT_READS
-        if not (is_plain and is_large and weight.stride(-3) == out * weight.stride(-2)):
+        has_norm = codes[1]
+        if has_norm or not gains_as_one_layer(x, weight, active, team, 2):
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
-        joint_weight = weight.flatten(-3, -2).unsqueeze(-3)
-        joint_bias = None if bias is None else bias.flatten(-2).unsqueeze(-2)
         first = Settings(codes[:2], constants[:2], team)
-        (joint,) = run([x, None, joint_weight, joint_bias, None, None], first)
-        hidden = joint.view(*x.shape[:-2], sets, out)
+        hidden = as_one_layer(run, required(x), required(weight), bias, first)
         if len(codes) == 2:
             return [hidden]
-        return run([hidden, None, *tensors[6:]], Settings(codes[2:], constants[2:], team))
+        return run(self, [hidden, None, *tensors[6:]], Settings(codes[2:], constants[2:], team))
 
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
-        x = checks.check_tensor("x", tensors[0], ["agents", "features"])
+        x = checks.check_tensor("x", tensors[0], self.x_axes)
         active = tensors[1]
         layers = _layers(tensors, settings)
         first = checks.check_weight("weight of layer 0", layers[0].weight, ensemble)
@@ -134,19 +125,55 @@ class _Mlp(Kernel):
         return "mlp", len(settings.codes) // 2
 
 
-_run = register(_Mlp())
+_KERNEL = _Mlp()
+_run = register(_KERNEL)
+
+
+def gains_as_one_layer(
+    x: Any, weight: Any, active: Tensor | None, team: Team, inputs_per_output: int
+) -> bool:
+    """Whether x is common to a plain team, large, and that many times as wide as the layer."""
+    if x.is_nested or x.shape[-2:-1] != (1,) or weight is None or weight.ndim < 3:
+        return False
+    sets, out, width = weight.shape[-3:]
+    return (
+        sets > 1
+        and width >= inputs_per_output * out
+        and x.numel() * sets >= _LEAST_JOINT_READS
+        and active is None
+        and not any(team)
+        and weight.stride(-3) == out * weight.stride(-2)
+    )
+
+
+def as_one_layer(
+    run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings = _LINEAR
+) -> Tensor:
+    """All agents' layers on their common x, as one wide layer.
+
+    x is then read once, and its gradient is one tensor and not one per agent.
+    """
+    joint_weight = weight.flatten(-3, -2).unsqueeze(-3)
+    joint_bias = None if bias is None else bias.flatten(-2).unsqueeze(-2)
+    (joint,) = run(_KERNEL, [x, None, joint_weight, joint_bias, None, None], settings)
+    return joint.view(*x.shape[:-2], *weight.shape[-3:-1])
 
 
 def mlp(
-    x: Tensor, layers: Sequence[Layer], team: Team = PLAIN, active: Tensor | None = None
+    x: Tensor,
+    layers: Sequence[Layer],
+    team: Team = PLAIN,
+    active: Tensor | None = None,
+    unstacked: bool = False,
 ) -> Tensor:
     """x [*B, A or 1, I] -> [*B, A, O], contiguous. `active` is bool [*B, A].
 
-    A is 1 if nothing says otherwise, so a shared network on a shared input runs once.
+    A is 1 if nothing says otherwise, so a shared network on a shared input runs once. With
+    `unstacked`, the layers are one shared network whose tensors have no axis S.
     """
     if len(layers) > MAX_LAYERS:
-        x = mlp(x, layers[:MAX_LAYERS], Team(team.sets, team.in_sizes, ()), active)
-        return mlp(x, layers[MAX_LAYERS:], Team(team.sets, (), team.out_sizes), active)
+        x = mlp(x, layers[:MAX_LAYERS], Team(team.sets, team.in_sizes, ()), active, unstacked)
+        return mlp(x, layers[MAX_LAYERS:], Team(team.sets, (), team.out_sizes), active, unstacked)
     if active is not None:
         active = checks.check_tensor("active", active, ["agents"]).unsqueeze(-1)
     tensors = [x, active]
@@ -156,4 +183,4 @@ def mlp(
         tensors += (weight, bias, norm_weight, norm_bias)
         codes += (code, 0 if eps is None else 1)
         constants += (alpha, 0.0 if eps is None else eps)
-    return _run(tensors, Settings(codes, constants, team))[0]
+    return _run(tensors, Settings(codes, constants, team), unstacked)[0]

@@ -13,23 +13,40 @@ from torch import Tensor
 from marlx._ops import checks, reference
 from marlx._ops.cells import CELLS, STEPS, Cell
 from marlx._ops.extension import native
-from marlx._ops.kernel import Kernel, Layout, Settings, Tensors, required
+from marlx._ops.kernel import Kernel, Layout, Run, Settings, Tensors, required
+from marlx._ops.mlp import as_one_layer, gains_as_one_layer
 from marlx._ops.registration import register
 from marlx._ops.team import PLAIN, Team
 
 _CPU_CHECKPOINTS, _CUDA_CHECKPOINTS = native.CPU_CHECKPOINTS, native.CUDA_CHECKPOINTS
-_X_AXES = ("steps", "agents", "features")
 
 
 class _Recurrent(Kernel):
     name = "recurrent"
     data_slots = 5
+    x_axes = ("steps", "agents", "features")
     native_forward = staticmethod(native.recurrent_forward)
     native_backward = staticmethod(native.recurrent_backward)
 
+    def run_in_stages(
+        self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool
+    ) -> Sequence[Tensor] | None:
+        """Projects a very wide common input beforehand, and leaves the kernel an identity."""
+        x, active, weight = tensors[0], tensors[1], tensors[5]
+        if not gains_as_one_layer(x, weight, active, settings.team, 8):
+            return None
+        self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
+        weight = required(weight)
+        # The identity's zeros would turn an infinity into NaN. The gates saturate either way.
+        largest = torch.finfo(weight.dtype).max
+        projected = as_one_layer(run, required(x), weight, None).clamp(-largest, largest)
+        identity = torch.eye(weight.shape[-2], dtype=weight.dtype, device=weight.device)
+        identity = identity.expand(*weight.shape[:-1], -1)
+        return run(self, [projected, *tensors[1:5], identity, *tensors[6:]], settings)
+
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         cell, stored = CELLS[settings.codes[0]], settings.codes[1]
-        x = checks.check_tensor("x", tensors[0], _X_AXES)
+        x = checks.check_tensor("x", tensors[0], self.x_axes)
         _, active, is_init, h, c, weight_ih, weight_hh, bias_ih, bias_hh = tensors
         weight_ih = checks.check_weight("weight_ih", weight_ih, ensemble)
         hidden = checks.check_weight("weight_hh", weight_hh, ensemble).shape[-1]
@@ -140,11 +157,12 @@ def recurrent(
     stored: bool = False,
     team: Team = PLAIN,
     active: Tensor | None = None,
+    unstacked: bool = False,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """One layer: x [*B, T, A or 1, I] -> y [*B, T, A, H] and the outgoing state.
 
     `state` holds `cell.states` tensors [*B, A or 1, H], or is None for zeros. `is_init` is bool
-    [*B, T, 1] or [*B, T, A, 1], and `active` bool [*B, T, A].
+    [*B, T, 1] or [*B, T, A, 1], and `active` bool [*B, T, A]. `unstacked` is as for `mlp`.
 
     With `stored`, the states have a step axis like x. They are read at the first step and at each
     `is_init` step, and come back filled at each trajectory's last step and zero elsewhere.
@@ -158,5 +176,5 @@ def recurrent(
     h = None if state is None else state[0]
     c = None if state is None or cell.states == 1 else state[1]
     tensors = [x, active, is_init, h, c, weight_ih, weight_hh, bias_ih, bias_hh]
-    outputs = _run(tensors, Settings((cell.code, 1 if stored else 0), (), team))
+    outputs = _run(tensors, Settings((cell.code, 1 if stored else 0), (), team), unstacked)
     return outputs[0], tuple(outputs[1:])

@@ -17,7 +17,7 @@ from marlx._ops.kernel import Kernel, Settings, Tensors
 from marlx._ops.observation import Call, observers, report
 
 
-def register(kernel: Kernel) -> Callable[[Tensors, Settings], Sequence[Tensor]]:
+def register(kernel: Kernel) -> Callable[[Tensors, Settings, bool], Sequence[Tensor]]:
     operators.define(kernel)
     operators.library.define(
         f"{kernel.name}({operators.CALL_SCHEMA}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
@@ -39,7 +39,11 @@ def register(kernel: Kernel) -> Callable[[Tensors, Settings], Sequence[Tensor]]:
     operators.library.impl(kernel.name, decompose, "CompositeImplicitAutograd")
     torch.library.register_vmap(operator, batch, lib=operators.library)
 
-    def run(tensors: Tensors, settings: Settings) -> Sequence[Tensor]:
+    first_weight = kernel.data_slots
+
+    def run(tensors: Tensors, settings: Settings, unstacked: bool) -> Sequence[Tensor]:
+        if not unstacked and getattr(tensors[first_weight], "ndim", 3) == 2:
+            kernel.layout(tensors, settings, False)  # refuses what the extension would take
         if routing.any_autocast():
             tensors = _autocast(tensors)
         route = routing.choose(tensors)
@@ -47,14 +51,32 @@ def register(kernel: Kernel) -> Callable[[Tensors, Settings], Sequence[Tensor]]:
             report([Call(*kernel.describe(settings), *route)])
         if route is routing.DIRECT:
             return run_fused(kernel, tensors, settings, False, route)
-        if route is routing.OPERATOR or route is routing.BATCHED:
+        tensors = kernel.with_set_axis(tensors)
+        if route is routing.BATCHED:
+            return _run_batched_or_explain(kernel, tensors, settings)
+        if route is routing.OPERATOR:
             # Checked here, where the shapes are still the caller's own.
             kernel.layout(tensors, settings, False)
-        if route is routing.OPERATOR:
             return operator(list(tensors), *operators.to_arguments(settings))
         return _follow(route, kernel, tensors, settings, False)
 
     return run
+
+
+def _run_batched_or_explain(
+    kernel: Kernel, tensors: Tensors, settings: Settings
+) -> Sequence[Tensor]:
+    """Checks only after a failure, as `launch` does, so that errors name the caller's shapes."""
+    x, weight = tensors[0], tensors[kernel.data_slots]
+    # The mapped axis could pass for one that is missing.
+    if getattr(x, "ndim", 0) < len(kernel.x_axes) or getattr(weight, "ndim", 0) != 3:
+        kernel.layout(tensors, settings, False)
+    try:
+        return _follow(routing.BATCHED, kernel, tensors, settings, False)
+    except Exception as error:
+        failure = error
+    kernel.layout(tensors, settings, False)
+    raise failure
 
 
 def _follow(

@@ -110,6 +110,26 @@ def test_a_wide_common_input_in_an_ensemble(device, depth):
     assert_matches(ours, oracle, [x, *parameters])
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, torch.func.functionalize], ids=["fused", "reference"]
+)
+def test_one_network_without_an_axis_of_sets(device, wrap):
+    def ours(x, *p):
+        layers = [_ops.Layer(*p[:2], _ops.activation_named("tanh")), _ops.Layer(*p[2:])]
+        return [_ops.mlp(x, layers, unstacked=True)]
+
+    def oracle(x, *p):
+        return [nn.functional.linear(nn.functional.linear(x, *p[:2]).tanh(), *p[2:])]
+
+    parameters = [p.detach()[0] for p in random_network(1, (4, 6, 3), device, torch.float64)]
+    tensors = [
+        t.requires_grad_() for t in (parameters[0].new_empty(5, 2, 4).normal_(), *parameters)
+    ]
+    assert_matches(wrap(ours), oracle, tensors)
+    assert torch.autograd.gradcheck(lambda *t: ours(*t)[0], tensors, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda *t: ours(*t)[0], tensors, fast_mode=True)
+
+
 def through_unit_layer(activation, z):
     """The activation and its derivative at each z, from the kernel and from torch."""
     z = z.view(-1, 1, 1).requires_grad_()

@@ -81,6 +81,21 @@ def test_half_precision(device, cell, dtype, shape):
 
 
 @each_cell
+def test_a_very_wide_common_input(device, cell):
+    """Large enough to be projected for all agents at once."""
+    tensors = random_case(cell, device, 6, 30, 10, 300, 8)
+    tensors[0] = (tensors[0].detach()[:, :, :1] / 4).requires_grad_()
+    is_init = torch.rand(30, 10, 1, device=device) < 0.1
+
+    def oracle(x, *rest):
+        return looped_rnn(cell, x, rest[4:], rest[:4], 6, is_init.expand(-1, -1, 6))
+
+    assert_matches(functional(cell, is_init), oracle, tensors)
+    tensors[0].detach()[3, 4, 0, 5] = torch.inf
+    torch.testing.assert_close(functional(cell, is_init)(*tensors)[0], oracle(*tensors)[0])
+
+
+@each_cell
 def test_2000_steps(device, cell):
     check_case(cell, random_case(cell, device, 2, 1, 2000, 6, 24), None)
 
