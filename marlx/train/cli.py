@@ -1,30 +1,12 @@
 """The `marlx` command. Only `train` and `eval` import torchrl and the `train` extra."""
 
-import argparse
-import importlib
 import logging
 import sys
 from collections.abc import Sequence
-from types import ModuleType
-from typing import NoReturn
 
 import marlx
-from marlx.train.errors import Refusal, require
-
-RECIPES = {
-    "mappo": "on-policy: PPO with centralized critics",
-    "ippo": "on-policy: PPO with independent critics",
-    "masac": "off-policy, continuous actions: SAC with centralized critics",
-    "iql": "off-policy, discrete actions: independent Q-learning",
-    "qmix": "off-policy, discrete actions: Q-learning of the team's value",
-    "apex": "off-policy, discrete actions: Ape-X, with actors on Ray",
-}
-_EXTRAS = {"apex": "ray"}  # an extra is named after the package that it brings
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Refusal(f"{message} (see {self.prog} --help)")
+from marlx.train.errors import Parser, Refusal, require
+from marlx.train.recipes import RECIPES
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,12 +18,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Refusal as error:
         print("marlx: error:", *str(error).split(), file=sys.stderr)
         sys.exit(2)
-
-
-def load_recipe(name: str) -> ModuleType:
-    if name in _EXTRAS:
-        require(_EXTRAS[name], _EXTRAS[name])
-    return importlib.import_module(f"marlx.train.{name}")
 
 
 def _dispatch(argv: Sequence[str] | None) -> None:

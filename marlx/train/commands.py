@@ -13,12 +13,12 @@ from typing import Any, get_type_hints
 
 from marlx.train import envs, storage
 from marlx.train.checkpoint import CHECKPOINT_FILE, check_continues, load_policy, read_checkpoint
-from marlx.train.cli import RECIPES, Parser, load_recipe
 from marlx.train.config import BaseConfig, settings_of
-from marlx.train.errors import Refusal
+from marlx.train.errors import Parser, Refusal
 from marlx.train.evaluation import episode_returns
 from marlx.train.metrics import CURVE_FILE, METRICS_FILE, Metrics, draw_curve
 from marlx.train.networks import prepared_for
+from marlx.train.recipes import RECIPES, load_recipe
 from marlx.train.run import CONFIG_FILE, POLICY_FILE, check_unused
 from marlx.train.workers import MakeEnv, start_envs
 
@@ -40,7 +40,7 @@ class Task:
             n_agents=self.agents,
             seed=config.seed,
             actions=self.actions,
-            device="cpu" if config.workers else config.device,
+            device=config.env_device,
             options=self.env_args,
         )
 
@@ -66,12 +66,19 @@ def train(name: str, argv: Sequence[str]) -> None:
             n_agents, actions = envs.team_size(env), envs.action_kind(env)
         if task.actions not in (None, actions):
             raise Refusal(f"{task.env} has only {actions} actions, got {task.actions}")
+        is_ours = out is None or not out.exists()
         if not resume:
             out = out or _new_directory(f"{name}-{Path(task.env).name}")
             check_unused(out, CONFIG_FILE)
             out.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(out / CONFIG_FILE) as file:
-            settings = dataclasses.asdict(task) | dataclasses.asdict(config)
+        settings = dataclasses.asdict(task) | {"agents": n_agents, "actions": actions}
+        settings |= dataclasses.asdict(config)
+        # Of two new runs in one directory, "x" lets only one through.
+        with (
+            storage.replacing(out / CONFIG_FILE)
+            if resume
+            else open(out / CONFIG_FILE, "xb") as file
+        ):
             file.write(f"{json.dumps(settings, indent=2)}\n".encode())
     except OSError as error:
         raise Refusal(
@@ -87,8 +94,19 @@ def train(name: str, argv: Sequence[str]) -> None:
             print(f"To continue: marlx train {name} --out {out} --resume", flush=True)
             draw_curve(out, title)
         raise
+    finally:
+        if not resume and not (out / CHECKPOINT_FILE).exists():
+            _abandon(out, is_ours)
     draw_curve(out, title)
     print(f"Wrote {METRICS_FILE}, {CURVE_FILE}, {POLICY_FILE} and {CHECKPOINT_FILE} to {out}")
+
+
+def _abandon(out: Path, is_ours: bool) -> None:
+    """Remove a run that never began: it could be neither resumed nor started again."""
+    for name in (CONFIG_FILE, METRICS_FILE, POLICY_FILE):
+        (out / name).unlink(missing_ok=True)
+    if is_ours and not any(out.iterdir()):
+        out.rmdir()
 
 
 def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[Task, BaseConfig]:

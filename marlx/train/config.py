@@ -86,6 +86,11 @@ class BaseConfig:
             raise Refusal("cuda_graph needs a CUDA device, got cpu")
 
     @property
+    def env_device(self) -> str:
+        """Where a simulator that has the choice runs."""
+        return "cpu" if self.workers else self.device
+
+    @property
     def row_frames(self) -> int:
         """Frames in one row of training data: a recurrent policy trains on chunks."""
         return 1 if self.model == "mlp" else self.chunk_steps

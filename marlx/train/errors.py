@@ -1,10 +1,17 @@
 """The error that the command line shows as one line, without a traceback."""
 
+import argparse
 from importlib.util import find_spec
+from typing import NoReturn
 
 
 class Refusal(ValueError):
     """A setting, an environment or a file that a run cannot use."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message} (see {self.prog} --help)")
 
 
 def require(package: str, extra: str) -> None:

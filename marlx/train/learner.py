@@ -1,5 +1,6 @@
 """One gradient step on a torchrl loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,11 +32,11 @@ class Learner:
         self.max_grad_norm = config.max_grad_norm
         # By name: Adam's saved state goes by position, whichever torchrl made the loss.
         self.parameters = [p for _, p in sorted(loss.named_parameters()) if p.requires_grad]
-        self.optimizer = torch.optim.Adam(
+        self.optimizer: Any = torch.optim.Adam(
             self.parameters, config.lr, fused=True, capturable=config.cuda_graph
         )
         self.targets = None if tau is None else SoftUpdate(loss, tau=tau)
-        self.update = self._update
+        self.update: Callable[[TensorDictBase], None] = self._update
         if config.cuda_graph:
             self.update = CudaGraphModule(
                 self._update, _WARMUP_UPDATES, [], [], torch.device(config.device)
@@ -51,7 +52,9 @@ class Learner:
             mean = terms.where(alive.squeeze(-1), 0.0).sum() / alive.sum().clamp(min=1)
         self.optimizer.zero_grad()
         mean.backward()
-        torch.nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
+        # Fused Adam divides by `grad_scale` as it goes, for GradScaler: clipping needs no own pass.
+        norm = torch.nn.utils.get_total_norm(p.grad for p in self.parameters if p.grad is not None)
+        self.optimizer.grad_scale = (norm / self.max_grad_norm).clamp(min=1)
         self.optimizer.step()
         if self.targets is not None:
             self.targets.step()

@@ -173,7 +173,7 @@ class _Builder:
         return [*stages, TensorDictModule(nn.Sequential(mlp, *after), [key], out_keys)]
 
     def eyes(self, out_key: NestedKey) -> tuple[list[Any], NestedKey, int]:
-        """The stages that make each agent's observation a vector, and that vector's key and size."""
+        """The stages that make each agent's observation a vector; its key; and its size."""
         shape = self.env.observation_spec[OBSERVATION].shape[self.env.ndim + 1 :]
         if len(shape) == 1:
             return [], OBSERVATION, shape[0]

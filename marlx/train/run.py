@@ -158,7 +158,7 @@ class Run(ExitStack):
         if not all(weight.isfinite().all() for weight in self._policy.parameters()):
             raise Refusal(
                 f"training diverged before frame {self.frames}: the weights are not finite. "
-                f"{self.out / CHECKPOINT_FILE} has the last good ones; try a lower lr"
+                f"{self.out / CHECKPOINT_FILE} has the last good ones; start again with a lower lr"
             )
         if report:
             self._report(figures)

@@ -2,13 +2,25 @@
 
 import multiprocessing
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torchrl.envs import DeviceCastTransform, EnvBase, ParallelEnv
 
 MakeEnv = Callable[[int], EnvBase]
+_POLL_SECONDS = 2e-4
+
+
+class _Workers(ParallelEnv):
+    """Sleeps while the workers step. torchrl 0.15 spins on flags, taking a core from them."""
+
+    def _wait_for_workers(self, workers: Sequence[int]) -> None:
+        flags = vars(self).get("_shm_done_flags") if self._use_buffers else None
+        while flags and any(not flags[i] and self._workers[i].is_alive() for i in workers):
+            time.sleep(_POLL_SECONDS)
+        super()._wait_for_workers(workers)
 
 
 def start_envs(
@@ -20,7 +32,7 @@ def start_envs(
     are no weights to send and the number of workers does not change a run's result.
     """
     if workers:
-        env = ParallelEnv(
+        env = _Workers(
             workers,
             partial(_in_worker, make_env, -(-n_envs // workers)),
             mp_start_method="spawn",

@@ -1,29 +1,36 @@
 import json
+import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import marlx
-from marlx.train import envs, mappo, masac, networks
+from marlx.train import envs, mappo, networks
 from marlx.train.cli import main
+from marlx.train.errors import Refusal
+from marlx.train.run import Run
 from tests.train.tasks import column
 
+SMALL = "--hidden 8 --n-envs 2 --steps 4 --chunk-steps 2 --minibatch-frames 4 --eval-episodes 2"
 
-@pytest.fixture
-def small_runs(monkeypatch, tmp_path):
-    """Runs of a few steps, in an empty working directory."""
-    small = {"frames": 8, "hidden": 8, "n_envs": 2, "steps": 4, "minibatch_frames": 4}
-    monkeypatch.setattr(mappo, "Config", partial(mappo.Config, **small, epochs=1, chunk_steps=2))
-    monkeypatch.setattr(masac, "Config", partial(masac.Config, **small, updates=2))
+
+@pytest.fixture(autouse=True)
+def short_episodes_in_an_empty_directory(monkeypatch, tmp_path):
     monkeypatch.setattr(envs, "EPISODE_STEPS", 3)
     monkeypatch.chdir(tmp_path)
 
 
+def train(flags):
+    effort = "--epochs 1" if "ppo" in flags else "--updates 2"
+    recipe, *others = flags.split()
+    main(["train", recipe, *f"{SMALL} {effort} --frames 8".split(), *others])
+
+
 def refusal(command, capsys):
+    capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
         main(command.split())
     assert stop.value.code == 2
@@ -46,39 +53,58 @@ def test_info_needs_neither_torchrl_nor_the_extra():
 @pytest.mark.parametrize(
     "flags",
     [
-        "mappo",
-        "mappo --nets torchrl",
         "mappo --model lstm",
-        "mappo --model gru",
-        "masac",
-        "masac --nets torchrl",
+        "ippo --actions discrete --nets torchrl",
+        "masac --env pettingzoo/simple_spread --env-arg max_cycles=3",
+        "iql --model gru",
+        "qmix --env pettingzoo/pistonball --env-arg max_cycles=2",
     ],
 )
-def test_a_run_leaves_metrics_and_a_policy_that_loads(flags, small_runs):
-    main(f"train {flags} --agents 2 --frames 9 --out deep/run".split())
-    out = Path("deep/run")
+def test_a_run_can_be_resumed_and_evaluated(flags, capsys):
+    recipe, out = flags.split()[0], Path("deep/run")
+    train(f"{flags} --agents 2 --out {out}")
+    main(f"train {recipe} --out {out} --resume --frames 9".split())
     assert column(out, "frames") == [0, 8, 16]
     assert torch.tensor(column(out, "eval_return")).isfinite().all()
-    for name in ("collect_seconds", "train_seconds", "wall_seconds"):
-        first, second, third = column(out, name)
-        assert first < second < third
-
+    assert (out / "curve.png").read_bytes().startswith(b"\x89PNG")
     run = json.loads((out / "config.json").read_text())
-    assert (run["recipe"], run["agents"]) == (flags.split()[0], 2)
-    env = envs.make_env(run["env"], 1, n_agents=run["agents"])
-    policy = networks.make_policy(
-        env, model=run.get("model", "mlp"), nets=run["nets"], hidden=run["hidden"]
-    )
-    policy.load_state_dict(torch.load(out / "policy.pt", weights_only=True))
-    assert all(len(parameter) == 2 for parameter in policy.parameters())  # a set per agent
+    assert (run["recipe"], run["agents"], run["frames"], run["hidden"]) == (recipe, 2, 9, 8)
+
+    capsys.readouterr()
+    main(f"eval {out} --episodes 3".split())
+    title, figures = capsys.readouterr().out.splitlines()
+    assert title == f"{recipe} on {run['env']} after 16 frames, 3 episodes"
+    assert re.match(r"return: mean -?\d+\.\d+, ", figures)
 
 
-@pytest.mark.parametrize("recipe", ["mappo", "masac"])
-def test_each_run_gets_a_directory_and_the_seed_decides_it(recipe, small_runs):
+def test_eval_plays_the_checkpoints_weights(capsys):
+    train("mappo --out . --env pettingzoo/simple_tag --env-arg max_cycles=20")
+    main(["eval", ".", "--seed", "4", "--episodes", "1"])
+    means = re.findall(r"^return ?(.*): mean (\S+),", capsys.readouterr().out, re.MULTILINE)
+
+    env = envs.make_env("pettingzoo/simple_tag", 1, seed=4, options={"max_cycles": 20})
+    policy = networks.make_policy(env, hidden=8)
+    policy.load_state_dict(torch.load("policy.pt", weights_only=True))
+    with torch.no_grad():  # torchrl's default interaction is the deterministic one
+        returns = env.rollout(20, policy)["next", "agents", "reward"][0].sum(0)
+    assert returns.any()
+    expected = {"": returns, "of adversary": returns[:3], "of agent": returns[3:]}
+    assert means == [(name, f"{part.mean():.3f}") for name, part in expected.items()]
+
+
+def test_a_policy_file_keeps_its_keys():
+    policy = networks.make_policy(envs.make_env("vmas/balance", 1), model="gru")
+    shapes = {name: list(weight.shape) for name, weight in policy.named_parameters()}
+    assert shapes["module.0.module.0.gru.weight_ih_l0"] == [3, 384, 16]
+    assert shapes["module.0.module.1.module.0.params.2.weight"] == [3, 4, 128]
+    assert len(shapes) == 8
+
+
+def test_each_run_gets_a_directory_and_the_seed_decides_it():
     for seed in (0, 0, 1):
-        main(["train", recipe, "--seed", str(seed)])
+        train(f"mappo --seed {seed}")
     first, again, other = (
-        column(Path(f"runs/{recipe}-balance-{number}"), "eval_return") for number in (1, 2, 3)
+        column(Path(f"runs/mappo-balance-{number}"), "eval_return") for number in (1, 2, 3)
     )
     assert first == again != other
 
@@ -86,53 +112,115 @@ def test_each_run_gets_a_directory_and_the_seed_decides_it(recipe, small_runs):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("", "{info,train}"),
-        ("train", "{mappo,masac}"),
+        ("", "{info,train,eval}"),
+        ("info --all", "unrecognized arguments: --all"),
+        ("train", "{mappo,ippo,masac,iql,qmix,apex}"),
         ("train dqn", "masac"),
-        ("train mappo --model cnn", "lstm"),
-        ("train masac --model lstm", "unrecognized arguments: --model"),
+        ("train mappo --model cnn", "one of mlp, lstm, gru, got 'cnn'"),
+        ("train masac --epochs 2", "unrecognized arguments: --epochs"),
         ("train mappo --model gru --nets torchrl", "torchrl has no multi-agent gru"),
-        ("train mappo --frames 0", "--frames: expected at least 1, got 0"),
-        ("train mappo --frames many", "--frames: invalid integer value: 'many'"),
-        ("train mappo --seed -1", "--seed: expected 0 to 4294967295, got -1"),
-        ("train mappo --env balance", "vmas/balance, vmas/ball_passage"),
-        ("train mappo --env vmas/nope", "unknown environment 'vmas/nope'; choose from"),
+        ("train mappo --model gru --chunk-steps 7", "chunk_steps must divide steps (60), got 7"),
+        ("train mappo --frames 0", "frames must be above 0, got 0"),
+        ("train mappo --frames many", "--frames: invalid int value: 'many'"),
+        ("train mappo --lr nan", "lr must be above 0, got nan"),
+        ("train mappo --seed -1", "seed must be at least 0 and at most 4294967295, got -1"),
+        ("train mappo --device tpu", "device must be one of cpu"),
+        ("train mappo --cuda-graph", "cuda_graph needs a CUDA device"),
+        ("train mappo --workers 3 --n-envs 4", "workers must divide n_envs (4), got 3"),
+        ("train iql --epsilon-end 0.9", "at most epsilon_start (0.8), got 0.9"),
+        ("train mappo --resume", "add --out DIR"),
+        ("train mappo --resume --out nowhere", "nowhere holds no run"),
+        ("eval nowhere", "nowhere holds no run"),
+        ("train mappo --env balance", "choose vmas/NAME or pettingzoo/NAME"),
+        ("train mappo --env vmas/nope", "vmas/balance, vmas/ball_passage"),
+        ("train mappo --agents 0", "agents must be above 0, got 0"),
         ("train mappo --agents 1", "vmas/balance refuses a team of 1"),
+        ("train mappo --env-arg mass", "expected NAME=JSON"),
+        ("train mappo --env-arg weight=3", "vmas/balance does not take {'weight': 3}"),
         ("train mappo --env vmas/give_way --agents 3", "vmas/give_way has a team of 2, got 3"),
         ("train masac --env vmas/simple_speaker_listener", "same actions for all agents"),
+        ("train iql --env-arg multidiscrete_actions=true", "or one discrete choice"),
+        ("train mappo --env pettingzoo/nope", "pettingzoo/pistonball, "),
+        ("train mappo --env pettingzoo/chess_v6", "is turn-based"),
+        ("train mappo --env pettingzoo/simple --env-arg size=1", "refuses {'size': 1}"),
+        ("train mappo --env pettingzoo/simple_tag --agents 2", "has a team of 4, got 2"),
+        ("train mappo --env pettingzoo/simple_tag --share-params", "opponents the same weights"),
+        ("train qmix --env pettingzoo/simple_tag", "opponents; choose from mappo, ippo, iql"),
+        ("train masac --env pettingzoo/cooperative_pong", "discrete; choose from mappo, ippo, iql"),
+        ("train ippo --env pettingzoo/cooperative_pong --actions continuous", "only discrete"),
     ],
 )
-def test_bad_input_gets_one_line_and_writes_nothing(command, message, small_runs, capsys):
+def test_bad_input_gets_one_line_and_writes_nothing(command, message, capsys, monkeypatch):
+    monkeypatch.setattr(Run, "__enter__", lambda _: pytest.fail("training began"))
     assert message in refusal(command, capsys)
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("package", ["vmas", "tqdm"])
-def test_a_missing_extra_names_the_install_command(package, small_runs, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("package", "flags", "extra"),
+    [
+        ("vmas", "mappo", "train"),
+        ("tqdm", "mappo", "train"),
+        ("matplotlib", "mappo", "train"),
+        ("pettingzoo", "mappo --env pettingzoo/simple", "pettingzoo"),
+        ("ray", "apex", "ray"),
+    ],
+)
+def test_a_missing_extra_names_the_install_command(package, flags, extra, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, package, None)
-    assert 'pip install ".[train]"' in refusal("train mappo", capsys)
+    assert f'pip install ".[{extra}]"' in refusal(f"train {flags}", capsys)
 
 
-@pytest.mark.parametrize("name", ["config.json", "metrics.csv", "policy.pt"])
-def test_an_existing_run_is_left_alone(name, small_runs, capsys):
+def test_a_game_that_lacks_a_package_names_the_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "Box2D", None)
+    line = refusal("train mappo --env pettingzoo/multiwalker", capsys)
+    assert 'pip install "pettingzoo[sisl]"' in line
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.csv", "policy.pt", "checkpoint.pt"])
+def test_an_existing_run_is_left_alone(name, capsys):
     Path(name).write_text("earlier")
     assert "already holds a run" in refusal("train mappo --out .", capsys)
     assert [path.read_text() for path in Path().iterdir()] == ["earlier"]
 
 
-def test_out_must_be_a_directory(small_runs, capsys):
+def test_out_must_be_a_directory(capsys):
     Path("file").touch()
     assert "cannot write the run to file" in refusal("train mappo --out file", capsys)
 
 
-def test_an_interrupted_run_keeps_its_results(small_runs, monkeypatch, capsys):
+def test_a_run_that_never_began_leaves_nothing(monkeypatch, capsys):
+    def refuse(*_):
+        raise Refusal("not today")
+
+    monkeypatch.setattr(mappo, "make_loss", refuse)
+    assert "not today" in refusal("train mappo --n-envs 2 --out run", capsys)
+    assert not list(Path().iterdir())
+
+
+def test_an_interrupted_run_resumes_only_as_it_was(monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(mappo, "_chunks", interrupt)
-    with pytest.raises(SystemExit) as stop:
-        main(["train", "mappo", "--out", "."])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(mappo, "with_advantages", interrupt)
+        train("mappo --out .")
     assert stop.value.code == 130
-    assert "marlx: interrupted" in capsys.readouterr().err
-    assert column(Path(), "frames") == [0]
-    assert torch.load("policy.pt", weights_only=True)
+    printed = capsys.readouterr()
+    assert "marlx: interrupted" in printed.err
+    assert Path("curve.png").exists()
+
+    settings = Path("config.json").read_text()
+    for flags, message in {
+        "ippo": "recipe was mappo",
+        "mappo --env vmas/wheel": "env was vmas/balance",
+        "mappo --hidden 9": "hidden was 8 and cannot change on resuming, got 9",
+    }.items():
+        assert message in refusal(f"train {flags} --out . --resume", capsys)
+    assert Path("config.json").read_text() == settings
+
+    main(printed.out.split("To continue: marlx ")[1].split())
+    assert column(Path(), "frames") == [0, 8]
+    for name in ("checkpoint.pt", "config.json"):
+        Path(name).write_text("{")
+        assert f"{name} is damaged" in refusal("eval .", capsys)

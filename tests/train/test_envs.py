@@ -1,16 +1,16 @@
 import pytest
 
-from marlx.train import envs
+from marlx.train import envs, keys
 
 
 def test_the_time_limit_ends_an_episode_without_terminating_it(monkeypatch):
     monkeypatch.setattr(envs, "EPISODE_STEPS", 3)
     env = envs.make_env("vmas/balance", 2, n_agents=4)
     after = envs.with_agent_done(env.rollout(10))["next"]
-    assert after[envs.DONE].shape == after[envs.REWARD].shape == (2, 3, 4, 1)
-    assert after[envs.DONE][:, -1].all()
-    assert not after[envs.DONE][:, :-1].any()
-    assert not after[envs.TERMINATED].any()
+    assert after[keys.DONE].shape == after[keys.REWARD].shape == (2, 3, 4, 1)
+    assert after[keys.DONE][:, -1].all()
+    assert not after[keys.DONE][:, :-1].any()
+    assert not after[keys.TERMINATED].any()
 
 
 @pytest.mark.slow

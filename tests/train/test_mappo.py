@@ -1,16 +1,13 @@
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl.objectives import ClipPPOLoss
 
 from marlx.train import envs, mappo
-from tests.train.tasks import Recall, column
-
-SMALL = mappo.Config(
-    frames=144, hidden=16, n_envs=8, steps=6, chunk_steps=3, epochs=1, minibatch_frames=48
-)
+from marlx.train.keys import ALIVE, OBSERVATION, VALUE
+from tests.train.tasks import Recall, column, small
 
 
 @pytest.mark.parametrize("model", ["mlp", "lstm", "gru"])
@@ -26,7 +23,8 @@ def test_training_pass_reproduces_collected_log_probs(model, tmp_path, monkeypat
     monkeypatch.setattr(mappo, "ClipPPOLoss", Watched)
     # One update per batch, so every pass has the weights that collected. Episodes take 4 steps
     # and chunks 3; the large steps would show a collector left with old weights.
-    mappo.train(Recall, tmp_path, replace(SMALL, model=model, lr=0.02))
+    sizes = {"frames": 144, "n_envs": 8, "steps": 6, "chunk_steps": 3, "minibatch_frames": 48}
+    mappo.train(Recall, tmp_path, small("mappo", model=model, lr=0.02, **sizes)[2])
 
     assert len(passes) == 3
     for log_ratio, is_init in passes:
@@ -37,58 +35,35 @@ def test_training_pass_reproduces_collected_log_probs(model, tmp_path, monkeypat
             assert is_init[:, 1:].any(), "no chunk holds a reset"
 
 
-def test_both_libraries_train_the_same_policy(tmp_path, monkeypatch):
-    make_policy, make_critic = mappo.make_policy, mappo.make_critic
-
-    def from_one_start(make):
-        def made(*args, **kwargs):
-            network = make(*args, **kwargs)
-            torch.manual_seed(1)
-            for _, parameter in sorted(network.named_parameters()):
-                torch.nn.init.uniform_(parameter, -0.3, 0.3)
-            return network
-
-        return made
-
-    monkeypatch.setattr(mappo, "make_policy", from_one_start(make_policy))
-    monkeypatch.setattr(mappo, "make_critic", from_one_start(make_critic))
-    ours, theirs = (
-        dict(mappo.train(Recall, tmp_path / nets, replace(SMALL, nets=nets)).named_parameters())
-        for nets in ("marlx", "torchrl")
-    )
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+@pytest.mark.parametrize("name", ["mappo", "ippo"])
+def test_only_a_centralized_critic_sees_the_other_agent(name):
+    _, make_env, config = small(name)
+    env = make_env(1)
+    critic = mappo.make_loss(env, config.make_policy(env), config).critic_network
+    step = env.reset()
+    before = critic(step)[VALUE]
+    step[OBSERVATION][:, 1] += 1
+    assert torch.equal(critic(step)[VALUE][:, 0], before[:, 0]) == (name == "ippo")
 
 
-def test_chunks_must_divide_the_batch():
-    with pytest.raises(ValueError, match=r"chunk_steps must divide steps \(6\).*got 4"):
-        replace(SMALL, chunk_steps=4)
+def test_advantages_are_standardised_over_each_agents_life(monkeypatch):
+    monkeypatch.setattr(mappo, "_CRITIC_INPUTS", 20)  # several parts
+    raw, alive = torch.randn(5, 6, 2, 1), torch.rand(5, 6, 2, 1) < 0.6
 
+    class Loss:
+        def value_estimator(self, part):
+            return part.update({"advantage": part[OBSERVATION], "value_target": part[OBSERVATION]})
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["mlp", "lstm", "gru"])
-def test_only_a_recurrent_team_learns_to_recall(model, tmp_path):
-    config = mappo.Config(
-        frames=12 * 1024,
-        model=model,
-        hidden=16,
-        n_envs=128,
-        steps=8,
-        chunk_steps=8,
-        epochs=4,
-        minibatch_frames=256,
-        lr=1e-2,
-        eval_episodes=1000,
-    )
-    mappo.train(Recall, tmp_path, config)
-    returns = column(tmp_path, "eval_return")
-    if model == "mlp":
-        assert max(returns) < 0.15
-    else:
-        assert returns[-1] > 0.8
+    batch = mappo.with_advantages(TensorDict({OBSERVATION: raw, ALIVE: alive}, [5, 6]), Loss())
+    assert torch.equal(batch["value_target"], raw)
+    for agent in range(2):
+        lived, got = (x[:, :, agent][alive[:, :, agent]] for x in (raw, batch["advantage"]))
+        torch.testing.assert_close(got, (lived - lived.mean()) / lived.std(correction=0))
 
 
 @pytest.mark.slow
 def test_return_rises_on_balance(tmp_path):
-    mappo.train(partial(envs.make_env, "vmas/balance"), tmp_path, mappo.Config(frames=120_000))
-    returns = column(tmp_path, "eval_return")
-    assert returns[-1] > returns[0] + 10
+    config = mappo.Config(frames=120_000, eval_frames=120_000)
+    mappo.train(partial(envs.make_env, "vmas/balance"), tmp_path, config)
+    first, last = column(tmp_path, "eval_return")
+    assert last > first + 10

@@ -1,0 +1,234 @@
+"""Metrics, checkpoints and resuming."""
+
+import gc
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+
+from marlx.train import run, storage
+from marlx.train.checkpoint import read_checkpoint
+from marlx.train.errors import Refusal
+from marlx.train.evaluation import episode_returns
+from marlx.train.keys import ACTION, OBSERVATION
+from marlx.train.learner import Learner
+from marlx.train.replay import Replay
+from tests.train.tasks import Recall, column, small
+
+
+class Salaried(Recall):
+    """Pays the agents 1 and 3 at every step, also after the episode's end."""
+
+    def _step(self, tensordict):
+        result = super()._step(tensordict)
+        result["agents", "reward"][:] = torch.tensor([[1.0], [3.0]])
+        return result
+
+
+def test_each_episode_counts_once_and_up_to_its_end():
+    env = Salaried(2, delay=torch.tensor([[0], [4]]))
+    policy = TensorDictModule(torch.zeros_like, [OBSERVATION], [ACTION])
+    assert episode_returns(policy, env).tolist() == [[1, 3], [5, 15]]
+
+
+def interrupt_at(update, monkeypatch):
+    calls, original = iter(range(1, update)), Learner._update
+
+    def interrupted(self, minibatch):
+        if next(calls, None) is None:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        original(self, minibatch)
+
+    monkeypatch.setattr(Learner, "_update", interrupted)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("mappo", "lstm"), ("masac", "mlp"), ("iql", "gru"), ("qmix", "mlp")]
+)
+def test_a_resumed_run_ends_where_an_unbroken_one_does(name, model, tmp_path, monkeypatch):
+    schedule = {"epsilon_frames": 64} if "q" in name else {}
+    recipe, make_env, config = small(name, model=model, **schedule)
+    recipe.train(make_env, tmp_path / "whole", config)
+    interrupt_at(4, monkeypatch)  # half way through the second batch
+    with pytest.raises(KeyboardInterrupt):
+        recipe.train(make_env, tmp_path / "broken", config)
+    assert read_checkpoint(tmp_path / "broken")["frames"] == 16
+    recipe.train(make_env, tmp_path / "broken", config, resume=True)
+
+    whole, broken = (read_checkpoint(tmp_path / name) for name in ("whole", "broken"))
+    for entry in ("frames", "rows", "parts", "random"):
+        torch.testing.assert_close(broken[entry], whole[entry], rtol=0, atol=0)
+    for name in ("frames", "eval_return"):
+        assert column(tmp_path / "broken", name) == column(tmp_path / "whole", name)
+    for clock in ("collect_seconds", "train_seconds", "wall_seconds"):
+        seconds = column(tmp_path / "broken", clock)
+        assert seconds == sorted(set(seconds))
+
+
+KILLED_WHILE_SAVING = """
+import io, os, signal, sys, pathlib, torch
+from tests.train.tasks import small
+
+def save(content, file, save=torch.save):
+    save(content, file)
+    if content.get("frames") == 32:
+        file.truncate(file.tell() // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+torch.save = save
+recipe, make_env, config = small("iql")
+recipe.train(make_env, pathlib.Path(sys.argv[1]), config)
+"""
+
+
+def test_a_kill_during_a_checkpoint_leaves_the_previous_one(tmp_path):
+    command = [sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path]
+    assert subprocess.call(command, cwd=Path(__file__).parents[2]) == -signal.SIGKILL
+    assert read_checkpoint(tmp_path)["frames"] == 16
+    assert column(tmp_path, "frames") == [0, 16, 32]  # one row ahead
+    recipe, make_env, config = small("iql")
+    recipe.train(make_env, tmp_path, config, resume=True)
+    assert column(tmp_path, "frames") == [0, 16, 32, 48]
+
+
+def test_a_loop_of_ones_own_is_evaluated_when_due_and_saved_in_between(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
+    _, make_env, config = small("mappo", frames=50, eval_frames=25)
+    with run.Run(make_env, tmp_path, config, resume=False) as mine:
+        mine.start(config.make_policy(make_env(1)), columns=["twice"])
+        while mine.frames < config.frames:
+            mine.advance(10, twice=2 * mine.frames + 20)
+            assert read_checkpoint(tmp_path)["frames"] == mine.frames
+        with pytest.raises(Refusal, match="another process is still training"):
+            run.Run(make_env, tmp_path, config, resume=True).__enter__()
+    rows = [line.split(",") for line in (tmp_path / "metrics.csv").read_text().splitlines()]
+    expected = [("frames", "twice"), ("0", ""), ("30", "60"), ("50", "100")]
+    assert [(row[0], row[-1]) for row in rows] == expected
+
+
+def test_a_diverged_run_keeps_its_last_good_weights(tmp_path):
+    _, make_env, config = small("mappo")
+    policy = config.make_policy(make_env(1))
+    with run.Run(make_env, tmp_path, config, resume=False) as mine:
+        mine.start(policy)
+        next(policy.parameters()).data.fill_(torch.nan)
+        with pytest.raises(Refusal, match="diverged"):
+            mine.advance(1)
+    assert all(weight.isfinite().all() for weight in read_checkpoint(tmp_path)["policy"].values())
+
+
+def test_the_replay_writes_each_batch_once_and_forgets_old_ones(tmp_path):
+    config = small("iql", frames=1000, buffer_frames=8, minibatch_frames=200)[2]
+
+    def held(replay):
+        return torch.cat(list(replay.minibatches()))["batch"].unique().tolist()
+
+    replay = Replay(tmp_path, config)
+    for number in range(9):
+        replay.extend(TensorDict({"batch": torch.full([4], number)}, [4]))
+        if number < 6:
+            state = replay.state_dict()
+        assert len(list(replay.directory.iterdir())) <= 5
+    assert held(replay) == [7, 8]
+    resumed = Replay(tmp_path, config)
+    resumed.load_state_dict(state)
+    assert held(resumed) == [4, 5]
+
+
+def test_the_replay_keeps_to_its_bytes(tmp_path):
+    replay = Replay(tmp_path, small("iql", frames=1000, buffer_gigabytes=4.1e-5)[2])
+    for _ in range(5):
+        replay.extend(TensorDict({"image": torch.zeros(4, 1000)}, [4]))
+    assert len(replay.buffer) == 10
+
+
+@pytest.mark.parametrize("name", ["mappo", "iql"])
+def test_memory_is_flat(name, tmp_path, monkeypatch):
+    counts, advance = [], run.Run.advance
+
+    def counting(self, frames):
+        advance(self, frames)
+        if self.frames in (64, 192):
+            gc.collect()
+            counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+
+    monkeypatch.setattr(run.Run, "advance", counting)
+    recipe, make_env, config = small(name, model="lstm", frames=192)
+    recipe.train(make_env, tmp_path, config)
+    early, late = counts
+    assert late <= early
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A run of `small("qmix", model="gru", frames=16)` that marlx 0.1 wrote. Never renew it."""
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+def resume(out, **changes):
+    recipe, make_env, config = small("qmix", model="gru", frames=32)
+    return recipe.train(make_env, out, replace(config, **changes), resume=True)
+
+
+def test_a_checkpoint_of_format_1_resumes(stored):
+    saved = read_checkpoint(stored)
+    weights = dict(resume(stored, frames=16).named_parameters())
+    torch.testing.assert_close(weights, {name: saved["policy"][name] for name in weights})
+    resume(stored)
+    assert column(stored, "frames") == [0, 16, 32]
+    assert read_checkpoint(stored)["parts"]["learner"]["optimizer"]["state"][0]["step"] == 4
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+def flip_a_weight(path):
+    weight = next(iter(storage.load(path)["policy"].values())).numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("checkpoint.pt", cut, "checkpoint.pt is damaged"),
+        ("checkpoint.pt", flip_a_weight, "checkpoint.pt is damaged"),
+        ("checkpoint.pt", partial(torch.save, {"format": 1}), "not a marlx checkpoint"),
+        ("checkpoint.pt", partial(torch.save, {"format": 2}), "has format 2.*upgrade marlx"),
+        ("checkpoint.pt", partial(torch.save, Path()), "more than tensors and plain data"),
+        ("replay/000000.pt", cut, "000000.pt is damaged"),
+        ("replay/000000.pt", Path.unlink, "000000.pt is missing"),
+        ("metrics.csv", cut, "metrics.csv is damaged"),
+        ("metrics.csv", Path.unlink, "metrics.csv is missing"),
+    ],
+)
+def test_damage_is_named_and_nothing_is_overwritten(name, damage, message, stored):
+    def contents():
+        return {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+
+    damage(stored / name)
+    before = contents()
+    with pytest.raises(Refusal, match=message):
+        resume(stored)
+    assert contents() == before
+
+
+def test_another_experiment_cannot_resume_or_overwrite(stored):
+    with pytest.raises(Refusal, match=r"lr was 0.001 and cannot change on resuming, got 0\.5"):
+        resume(stored, lr=0.5)
+    recipe, make_env, config = small("iql", model="gru")
+    with pytest.raises(Refusal, match="of other networks"):
+        recipe.train(make_env, stored, config, resume=True)
+    with pytest.raises(Refusal, match="already holds a run"):
+        recipe.train(make_env, stored, config)
+    assert column(stored, "frames") == [0, 16]
