@@ -14,6 +14,13 @@ def poisoned_memory(monkeypatch):
 
 
 @pytest.fixture
+def unpoisoned_memory(poisoned_memory, monkeypatch):
+    """Allocates as users' calls do."""
+    monkeypatch.undo()
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
