@@ -1,4 +1,4 @@
-"""The oracle for stacked feed-forward modules: a Python loop over ordinary torch modules."""
+"""What a team's module must compute: a Python loop over ordinary torch modules."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from marlx import _ops
+from tests.oracles import looped_rnn
 
 
 def torch_mlp(sizes, activation_class=nn.Tanh):
@@ -27,6 +28,44 @@ def loop(agents, x, in_sizes=None, centralized=False, active=None):
     width = max(y.shape[-1] for y in outputs)
     y = torch.stack([F.pad(y, (0, width - y.shape[-1])) for y in outputs], -2)
     return y if active is None else y * active.unsqueeze(-1)
+
+
+def as_tuple(state):
+    return (state,) if isinstance(state, torch.Tensor) else tuple(state)
+
+
+def loop_over_time(team, x, state=None, is_init=None, active=None, stored=False):
+    """x [B,T,A,I] through `looped_rnn`, layer by layer, on the parameters of an LSTM or GRU team.
+
+    Returns y and the outgoing states, in float64.
+    """
+    rows, steps, agents, width = x.shape
+    cell = _ops.LSTM if type(team).__name__ == "LSTM" else _ops.GRU
+    sets = None if isinstance(team.share_params, bool) else team.share_params
+    is_real = torch.arange(width) < torch.tensor(team.input_size).view(-1, 1)
+    x = torch.where(is_real.to(x.device), x.double(), 0)
+    x = x.flatten(-2).unsqueeze(-2) if team.centralized else x
+    if is_init is not None:
+        is_init = is_init.view(rows, steps, -1).expand(rows, steps, agents)
+    parameters = {name: p.double() for name, p in team.named_parameters()}
+    finals = []
+    for k in range(team.num_layers):
+        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        own = [parameters.get(f"{kind}_l{k}") for kind in kinds]
+        start = None if state is None else [s[..., k, :].double() for s in as_tuple(state)]
+        x, *final = looped_rnn(cell, x, start, own, agents, is_init, active, stored, sets)
+        finals.append(final)
+    return [x, *(torch.stack(by_layer, -2) for by_layer in zip(*finals, strict=True))]
+
+
+def assert_same_values_and_gradients(ours, expected, leaves):
+    torch.testing.assert_close(list(ours), list(expected))
+    weights = [torch.randn_like(t) for t in expected]
+    grads = [
+        torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+        for outputs in (list(ours), list(expected))
+    ]
+    torch.testing.assert_close(*grads)
 
 
 def assert_same_agents(team, agents, **tolerances):

@@ -11,7 +11,7 @@ from torch import nn
 import marlx.nn
 from marlx import _ops
 from tests.accuracy import assert_as_accurate
-from tests.recurrent_oracle import as_tuple, assert_same_values_and_gradients, step_by_step
+from tests.team_oracle import as_tuple, assert_same_values_and_gradients, loop_over_time
 
 A, I, H = 3, 5, 6  # noqa: E741
 MODES = [(False, False), (False, True), (True, False), (True, True)]
@@ -45,9 +45,8 @@ def flat(result):
 
 def assert_matches_torch(team, x, state=None, is_init=None, active=None):
     x.requires_grad_()
-    y, history = step_by_step(team, x, state, is_init, active)
+    expected = loop_over_time(team, x, state, is_init, active)
     leaves = [x, *team.parameters(), *(() if state is None else as_tuple(state))]
-    expected = [y, *(s[:, -1] for s in history)]
     assert_same_values_and_gradients(flat(team(x, state, is_init, active)), expected, leaves)
 
 
@@ -153,7 +152,7 @@ def test_any_batch_shape_and_no_steps(make, randn, batch, steps, joint):
     assert as_tuple(team(x)[1])[0].shape == (*batch, A, 2, H)
     if y.numel():
         rows = [s.reshape(-1, A, 2, H) for s in as_tuple(state)]
-        expected, _ = step_by_step(team, x.reshape(-1, steps, A, I), rows)
+        expected, *_ = loop_over_time(team, x.reshape(-1, steps, A, I), rows)
         torch.testing.assert_close(y, expected.view_as(y))
     else:
         torch.testing.assert_close(final, state)
@@ -251,7 +250,7 @@ def test_an_ensemble_stays_fused_under_vmap(make, randn, centralized, shared):
     assert [call.fused for call in calls] == [True, True]
     grads = torch.autograd.grad(ys.sum(), list(stacked.values()))
     for e, team in enumerate(teams):
-        y, _ = step_by_step(team, x, state, is_init[e])
+        y, *_ = loop_over_time(team, x, state, is_init[e])
         expected = torch.autograd.grad(y.sum(), team.parameters())
         torch.testing.assert_close([ys[e], *(g[e] for g in grads)], [y, *expected])
 
@@ -281,7 +280,7 @@ def test_a_gradient_penalty_matches_torch(make, randn):
     with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no double backward
         ours, expected = (
             torch.autograd.grad(y.square().sum(), x, create_graph=True)
-            for y in (team(x)[0], step_by_step(team, x)[0])
+            for y in (team(x)[0], loop_over_time(team, x)[0])
         )
     assert_same_values_and_gradients(ours, expected, list(team.parameters()))
 

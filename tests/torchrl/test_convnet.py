@@ -14,7 +14,7 @@ from torchrl.modules.models.utils import SquashDims
 
 import marlx
 from marlx.torchrl import MultiAgentConvNet, MultiAgentLSTMModule, _convolutions
-from tests.recurrent_oracle import assert_same_values_and_gradients
+from tests.team_oracle import assert_same_values_and_gradients
 
 A, C = 3, 2
 MODES = [(False, False), (False, True), (True, False), (True, True)]

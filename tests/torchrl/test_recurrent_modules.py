@@ -9,7 +9,7 @@ from torchrl.objectives.value import GAE
 import marlx.nn
 from marlx import _ops
 from marlx.torchrl import MultiAgentGRUModule, MultiAgentLSTMModule
-from tests.recurrent_oracle import assert_same_values_and_gradients, step_by_step
+from tests.team_oracle import assert_same_values_and_gradients, loop_over_time
 
 A, I, H, L = 3, 5, 6, 2  # noqa: E741
 X, Y = ("agents", "x"), ("agents", "y")
@@ -122,10 +122,8 @@ def test_trajectories_start_from_the_stored_state_and_write_their_last(make, kin
     module, data = real_team(make, kind, centralized=centralized, default_recurrent_mode=True)
     stored, reborn = [data[key] for key in state_keys(module)], data["agents", "reborn"]
     (team,) = module.children()
-    starts, alive = [s[:, 0] for s in stored], data["agents", "alive"].squeeze(-1)
-    y, history = step_by_step(team, data[X], starts, reborn, alive, restart_from=stored)
-    last = torch.cat([reborn[:, 1:], torch.ones_like(reborn[:, :1])], 1).unsqueeze(-1)
-    expected = [y, *(torch.where(last, s, 0) for s in history)]
+    alive = data["agents", "alive"].squeeze(-1)
+    expected = loop_over_time(team, data[X], stored, reborn, alive, stored=True)
     leaves = [data[X], *stored, *module.parameters()]
     assert_same_values_and_gradients(results(module, data), expected, leaves)
 
@@ -154,7 +152,7 @@ def test_a_step_marked_is_init_ignores_even_a_nan_state(make):
 def test_sequences_without_a_stored_state_start_from_zeros(make):
     module = make(default_recurrent_mode=True)
     data = random_data(module, 3, 6).exclude(*state_keys(module))
-    expected, _ = step_by_step(next(module.children()), data[X], is_init=data["is_init"])
+    expected, *_ = loop_over_time(next(module.children()), data[X], is_init=data["is_init"])
     torch.testing.assert_close(results(module, data)[0], expected)
 
 
