@@ -4,6 +4,8 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +17,17 @@ from ray._raylet import AuthenticationTokenLoader
 
 from marlx.train.errors import Refusal
 
-CONNECT_SECONDS = 10
+CONNECT_SECONDS = 30
+_TRIAL = """
+import ray, sys
+try:
+    ray.init(sys.argv[1])
+except Exception as error:
+    print(error)
+    sys.exit(1)
+"""
+# Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8, and listens on all interfaces.
+_LOOPBACK = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
 _ACTOR_OPTIONS: dict[str, Any] = {
     "max_restarts": -1,
     "max_task_retries": 5,  # an actor that dies of the same request every time ends the run
@@ -26,7 +38,7 @@ _ACTOR_OPTIONS: dict[str, Any] = {
 
 @contextmanager
 def connected(address: str, *, cpus: int) -> Iterator[Callable[..., Any]]:
-    """Ray with `cpus` free CPUs: the caller's if it has one, that at `address`, or a local one.
+    """Ray with `cpus` CPUs: the caller's if it has one, that at `address`, or a local one.
 
     Yields `start(cls, *arguments, cpus)`, which returns the handle of a new actor. Ray builds an
     actor again if it dies, and repeats its open requests. All of them end with this context.
@@ -34,17 +46,21 @@ def connected(address: str, *, cpus: int) -> Iterator[Callable[..., Any]]:
 
     def start(cls: type, *arguments: Any, cpus: int) -> Any:
         handle = ray.remote(cls).options(num_cpus=cpus, **_ACTOR_OPTIONS).remote(*arguments)
-        stack.callback(ray.kill, handle)
+        if is_callers:  # else the shutdown ends it
+            stack.callback(ray.kill, handle)
         return handle
 
+    is_callers = ray.is_initialized()
+    if is_callers and address:
+        raise Refusal(f"this process already uses a Ray, and cannot also join {address}")
     with ExitStack() as stack:
-        if not ray.is_initialized():
-            # Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8, and listens on all.
+        if not is_callers:
+            # _LOOPBACK for this process, which read the variable when it imported Ray.
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             stack.enter_context(_joined(address) if address else _local(cpus))
-        free = ray.available_resources().get("CPU", 0)
-        if free < cpus:
-            raise Refusal(f"{cpus} actors need a CPU each, and the Ray cluster has {free:g} free")
+        total = ray.cluster_resources().get("CPU", 0)
+        if total < cpus:
+            raise Refusal(f"{cpus} actors need a CPU each, and the Ray cluster has {total:g}")
         yield start
 
 
@@ -58,8 +74,7 @@ def answers(references: list[Any], block: bool) -> dict[Any, Any]:
 
 @contextmanager
 def _local(cpus: int) -> Iterator[None]:
-    environment = {
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # loopback, in Ray's own processes too
+    environment = _LOOPBACK | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # else Ray leaves one in the home directory
     }
@@ -84,20 +99,32 @@ def _local(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
-    host, _, port = address.rpartition(":")
+    if fault := _why_unreachable(address):
+        raise Refusal(f"cannot join a Ray cluster at {address}: {fault}")
     try:
-        # Ray itself would try a closed port for many minutes.
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        patience = {
-            "RAY_gcs_server_port_wait_time_s": "1",  # in fact the number of attempts
-            "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
-        }
-        with patch.dict(os.environ, patience):
-            ray.init(address, logging_level=logging.ERROR)
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
-        raise Refusal(f"cannot join a Ray cluster at {address}: {reason}") from error
-    try:
+        ray.init(address, logging_level=logging.ERROR)
         yield
     finally:
         ray.shutdown()
+
+
+def _why_unreachable(address: str) -> str | None:
+    """Tries in another process: given a wrong address, Ray blocks and logs for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        subprocess.run(
+            [sys.executable, "-c", _TRIAL, address],
+            env=os.environ | _LOOPBACK,
+            timeout=CONNECT_SECONDS,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+    except OSError as error:
+        return str(error)
+    except subprocess.CalledProcessError as error:
+        return error.stdout or error.stderr
+    except subprocess.TimeoutExpired:
+        return f"no answer in {CONNECT_SECONDS} s. Is that its head, and this one of its nodes?"
+    return None

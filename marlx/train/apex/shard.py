@@ -1,5 +1,7 @@
 """One shard of the prioritised replay."""
 
+import logging
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -30,6 +32,7 @@ class Shard:
     def __init__(self, config: Config, seed: int) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(seed)
+        logging.getLogger("torchrl").setLevel(logging.WARNING)  # Ray shows the learner its notes
         self._config = config
         self._odds = torch.empty(0)  # for each slot, its priority to the power alpha
         self._stamps = torch.empty(0)  # and the batch that its frame came with
