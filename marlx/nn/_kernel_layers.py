@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from marlx import _ops
 from marlx.nn import _deferred
-from marlx.nn._one_network import one_set
 from marlx.nn._recurrent import weight_names
 
 
@@ -35,10 +34,12 @@ class _Recurrent:
             return None
         return fn(state) if self._cell.states == 1 else tuple(fn(part) for part in state)
 
-    def _run_cell(self, x: Tensor, state: Any, weights: Sequence[Any]) -> tuple[Tensor, Any]:
+    def _run_cell(
+        self, x: Tensor, state: Any, weights: Sequence[Any], unstacked: bool
+    ) -> tuple[Tensor, Any]:
         single = self._cell.states == 1
         parts = (state,) if single and state is not None else state
-        y, parts = _ops.recurrent(self._cell, x, parts, *weights)
+        y, parts = _ops.recurrent(self._cell, x, parts, *weights, unstacked=unstacked)
         return y, parts[0] if single else parts
 
 
@@ -82,9 +83,8 @@ class KernelRNN(_Recurrent):
             for suffix in directions:
                 names = [f"{name}_l{layer}{suffix}" for name in weight_names(self.bias)]
                 weights = [getattr(self, name) for name in names]
-                weights = [one_set(weight) for weight in weights] if unstacked else weights
                 start = None if hx is None else starts[len(finals)]
-                y, final = self._run_cell(x.flip(-3) if suffix else x, start, weights)
+                y, final = self._run_cell(x.flip(-3) if suffix else x, start, weights, unstacked)
                 outputs.append(y.flip(-3) if suffix else y)
                 finals.append(final)
             x = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
@@ -115,8 +115,8 @@ class KernelGRU(KernelRNN, nn.GRU):
 class _KernelCell(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         state = self._each_state(hx, lambda part: part.unsqueeze(-2))
-        weights = [one_set(getattr(self, name)) for name in weight_names(self.bias)]
-        _, state = self._run_cell(input[..., None, None, :], state, weights)
+        weights = [getattr(self, name) for name in weight_names(self.bias)]
+        _, state = self._run_cell(input[..., None, None, :], state, weights, unstacked=True)
         return self._each_state(state, lambda part: part.squeeze(-2))
 
 

@@ -1,6 +1,6 @@
 """Kernel calls for the tensors of one network, which may be mapped over the agents by vmap."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,6 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from marlx import _ops
 
 
-def one_set(tensor: Any) -> Any:
-    return None if tensor is None else tensor.unsqueeze(0)
-
-
 def one_network(x: Tensor, layers: Sequence[_ops.Layer]) -> Tensor:
     """``x [*B,I] -> [*B,O]`` through layers whose tensors have no axis of weight sets."""
     if not isinstance(x, Tensor):
@@ -23,7 +19,11 @@ def one_network(x: Tensor, layers: Sequence[_ops.Layer]) -> Tensor:
         raise ValueError("x: expected shape [..., features], got []")
     if is_mapped(layers[0][0]):
         return _as_team(x, layers)
-    return _ops.mlp(x.unsqueeze(-2), _each_tensor(layers, one_set)).squeeze(-2)
+    # With one weight set the CPU kernels treat agents as rows, so a batch axis can stand for them.
+    # A traced graph would fix its size.
+    if x.ndim > 1 and x.is_cpu and not torch.compiler.is_compiling():
+        return _ops.mlp(x, layers, unstacked=True)
+    return _ops.mlp(x.unsqueeze(-2), layers, unstacked=True).squeeze(-2)
 
 
 def is_mapped(tensor: Tensor) -> bool:
@@ -52,12 +52,9 @@ def _as_team(x: Tensor, layers: Sequence[_ops.Layer]) -> Tensor:
     with interpreter.lower():
         if dim != x.ndim - 2:
             x = x.unsqueeze(-2) if dim is None else x.movedim(dim, -2)
-        y = _ops.mlp(x, _each_tensor(layers, stacked))
+        stacks = [
+            _ops.Layer(stacked(w), stacked(bias), activation, eps, stacked(scale), stacked(shift))
+            for w, bias, activation, eps, scale, shift in layers
+        ]
+        y = _ops.mlp(x, stacks)
     return _functorch._add_batch_dim(y, y.ndim - 2, level)
-
-
-def _each_tensor(layers: Sequence[_ops.Layer], change: Callable[[Any], Any]) -> list[_ops.Layer]:
-    return [
-        _ops.Layer(change(weight), change(bias), activation, eps, change(scale), change(shift))
-        for weight, bias, activation, eps, scale, shift in layers
-    ]

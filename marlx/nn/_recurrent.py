@@ -130,11 +130,12 @@ class Recurrent(StackedLayer):
         ]
         dropout = self.between_layers
         # Centralized and shared, the kernels compute once unless a state or a mask is per agent.
-        if self.centralized and self.n_sets == 1:
+        once = self.centralized and not any(self._sets)
+        if once:
             if dropout is not None and dropout.training:
                 state = state or [x.new_zeros(()).expand(expected)] * self._cell.states
             elif state is not None and all(_repeats_one_agent(s) for s in state):
-                state = [s[..., :1, :, :] for s in state]
+                state = [s.narrow(-3, 0, 1) for s in state]
         y, final = run_layers(
             self._cell,
             kernel_x,
@@ -146,8 +147,8 @@ class Recurrent(StackedLayer):
             team=self._team,
             active=active,
         )
-        if self.centralized:
-            return self._for_all_agents(y), [s.expand(expected) for s in final]
+        if once:
+            return self._for_all_agents(y), [s.expand(*expected) for s in final]
         return y, final
 
     def extra_repr(self) -> str:

@@ -94,7 +94,8 @@ def run_stacked(
     for first, _, stop, run in plan(modules, _LINEAR_FORWARDS, trees):
         module = modules[first]
         if run:
-            x = x.unsqueeze(-2) if dim is None else _move(x, dim, -2)
+            if dim != -2:
+                x = x.unsqueeze(-2) if dim is None else _move(x, dim, -2)
             x, dim = _ops.mlp(x, run, team), -2
         elif (
             dim is not None
@@ -107,7 +108,7 @@ def run_stacked(
             tree = trees[first] if trees else None
             to = out_dim if stop == len(modules) else 0
             x, dim = call_per_agent(module, tree, sets, (x,), {}, [dim], to, randomness), to
-    return x if dim is None else _move(x, dim, out_dim)
+    return x if dim is None or dim == out_dim else _move(x, dim, out_dim)
 
 
 def _move(x: Any, source: int, destination: int) -> Any:

@@ -121,8 +121,9 @@ class StackedLayer(TeamModule):
 
     def _for_all_agents(self, y: Tensor) -> Tensor:
         """Expands ``y [*B,1,O]``, which a centralized and shared layer computes only once."""
-        if self.centralized and y.shape[-2] != self.n_agents:
-            return y.expand(*y.shape[:-2], self.n_agents, y.shape[-1])
+        *batch, agents, features = y.shape
+        if self.centralized and agents != self.n_agents:
+            return y.expand(*batch, self.n_agents, features)
         return y
 
     def _team_repr(self) -> str:

@@ -53,10 +53,7 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
         return gather(self._empty_net, self._tree())
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        for index, x in enumerate(inputs or (None,)):
-            if not isinstance(x, Tensor):
-                raise TypeError(f"input {index}: expected a tensor, got {type(x).__name__}")
-        x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
+        x = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Tensor) else _joined(inputs)
         ndim = x.ndim
         if not -ndim <= self.agent_dim < ndim:
             raise ValueError(
@@ -70,7 +67,9 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
             self._initialize(x, in_dim)
         y = self._compute(x, in_dim, axis)
         if self.share_params and self.centralized:
-            y = y.unsqueeze(axis).expand(*y.shape[:axis], self.n_agents, *y.shape[axis:])
+            sizes = [*y.shape]
+            sizes.insert(axis, self.n_agents)
+            return y.unsqueeze(axis).expand(*sizes)
         if y.shape[axis] != self.n_agents:
             raise ValueError(
                 f"output: expected {self.n_agents} agents on axis {axis}, got shape {list(y.shape)}"
@@ -163,9 +162,21 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
             return super().__repr__()
 
 
+def _joined(inputs: tuple[Any, ...]) -> Tensor:
+    for index, x in enumerate(inputs or (None,)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input {index}: expected a tensor, got {type(x).__name__}")
+    return torch.cat(inputs, -1)
+
+
 def _nested(params: Any) -> Tree:
-    entries = params._tensordict if type(params) is TensorDict else params  # for speed
-    return {
-        name: value if isinstance(value, Tensor) else _nested(value)
-        for name, value in entries.items()
-    }
+    """The tensordict as plain dicts. For speed, a layer's is the tensordict's own: only read it."""
+    if type(params) is not TensorDict:
+        return {k: v if isinstance(v, Tensor) else _nested(v) for k, v in params.items()}
+    tree = entries = params._tensordict
+    for name, value in entries.items():
+        if type(value) is TensorDict or not isinstance(value, Tensor):
+            if tree is entries:
+                tree = dict(entries)
+            tree[name] = _nested(value)
+    return tree

@@ -94,6 +94,15 @@ def test_equals_torchrls_class(mode, name):
     assert list(ours.state_dict()) == list(theirs.state_dict())
 
 
+@pytest.mark.parametrize("batch", [(), (0,), (1,), (2, 0), (0, 2), (2, 1)])
+def test_empty_and_single_batches_equal_torchrls(mode, batch):
+    x, results = draw(mode, *batch, 3, 18).requires_grad_(), []
+    for net in (build(**mode), build(modules.MultiAgentMLP, **mode)):
+        y = net(x)
+        results.append([y, *torch.autograd.grad(y.sum(), [x, *net.parameters()])])
+    assert_close(*results)
+
+
 def test_looks_like_torchrls_class(mode):
     ours, theirs = build(**mode), build(modules.MultiAgentMLP, **mode)
     assert isinstance(ours, modules.MultiAgentMLP)
