@@ -12,7 +12,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from marlx import _ops
 from marlx.compiler._calls import KERNELS, is_harmless, written_by
-from marlx.compiler._values import example, in_memory, traced_size, vmap_levels
+from marlx.compiler._values import example, in_memory, same_size, traced_size, vmap_levels
 
 
 class Editor:
@@ -58,10 +58,11 @@ class Editor:
     def call(self, function: Any, *arguments: Any) -> Any:
         return self._tracer.create_proxy("call_function", function, arguments, {})
 
-    def replace(self, original: Node, value: Any) -> Node:
+    def replace(self, original: Node, value: Any, is_own: bool = False) -> Node:
         """Gives the users of `original` a tensor of its own with the same strides.
 
         Later `view`s and in-place operations rely on both. Inductor drops a needless copy.
+        `is_own` promises that no other value shares the memory of this one.
         """
         tensor, levels = vmap_levels(example(original))
         for level, axis in levels:
@@ -69,7 +70,11 @@ class Editor:
             value = self.call(_remove_batch_dim, value, level, 0, axis)
         strides = [traced_size(stride) for stride in tensor.stride()]
         order = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
-        if order == sorted(order):
+        # An axis of one element has no say in how the others lie.
+        spread = [axis for axis in order if not same_size(tensor.shape[axis], 1)]
+        if is_own and spread == sorted(spread):
+            value = value.contiguous()
+        elif order == sorted(order):
             value = value.clone(memory_format=torch.contiguous_format)
         else:
             value = value.permute(order).clone(memory_format=torch.contiguous_format)

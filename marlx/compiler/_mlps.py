@@ -61,15 +61,15 @@ def _rewrite_chain(editor: Editor, chain: Chain) -> None:
         # Without the vmap, torch can cache the graph, and it is quick without Inductor too.
         with editor.graph.inserting_before(vmap.nodes[-1].next):
             y = _call_mlp(editor, chain.layers, _operands.of_vmap(editor, chain, vmap))
-            editor.replace(vmap.output, moved(y, [-2], [vmap.out_dim], vmap.output))
+            editor.replace(vmap.output, moved(y, [-2], [vmap.out_dim], vmap.output), is_own=True)
         editor.remove(vmap.nodes)
         return
     with editor.graph.inserting_before(last):
         y = _call_mlp(editor, chain.layers, _operands.of_chain(editor, chain))
         if axes.stack is None:
-            editor.replace(last, moved(y.squeeze(-2), [-1], axes.present, last))
+            editor.replace(last, moved(y.squeeze(-2), [-1], axes.present, last), is_own=True)
         else:
-            editor.replace(last, moved(y, [-2, -1], axes.present, last))
+            editor.replace(last, moved(y, [-2, -1], axes.present, last), is_own=True)
     editor.remove(chain.nodes)
 
 
@@ -123,7 +123,8 @@ def _rewrite_team(editor: Editor, stack: Node, team: list[Chain]) -> None:
     with editor.graph.inserting_before(stack):
         y = _call_mlp(editor, layers, _operands.of_loop(editor, team))
         agents, features = call.arguments[1] % len(shape(stack)), layers[-1].axes.features
-        editor.replace(stack, moved(y, [-2, -1], [agents, features + (features >= agents)], stack))
+        y = moved(y, [-2, -1], [agents, features + (features >= agents)], stack)
+        editor.replace(stack, y, is_own=True)
     editor.remove([*nodes, stack])
 
 

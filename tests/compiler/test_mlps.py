@@ -60,6 +60,14 @@ def test_vmap_over_stacked_modules(x_shape, in_dims, out_dims, alone, device):
     assert any("vmap" in str(node.target) for node in compiled.nodes) != alone
 
 
+@pytest.mark.parametrize("last", [nn.Identity(), nn.SiLU()])
+def test_a_result_in_the_kernels_order_is_not_copied_and_may_be_overwritten(last, device):
+    model = mlp(device).append(last)
+    compiled = check(lambda x: model(x).mul_(2), *tensors(device, (B, IN)))
+    assert compiled.mlps == [2]
+    assert "clone" not in [node.target for node in compiled.nodes]
+
+
 @pytest.mark.parametrize("first_is_mapped", [True, False])
 def test_vmap_over_some_parameters_and_on_other_axes(first_is_mapped, device):
     def one(x, w1, b1, w2):
