@@ -4,7 +4,7 @@
 // Each part takes an equal range of indices, whether that means many agents or a slice of one.
 // Two kinds of work are cut another way:
 // - Few rows through large matrices: there is one part, and threads share each of its products.
-// - Forward, many rows through small networks: a part takes its own rows of all agents, a band at
+// - Forward, many rows: a part takes its own rows of all agents, a band at
 //   a time. Agents lie side by side in memory, so each cache line is then fetched once and written
 //   by one thread.
 #pragma once
@@ -23,25 +23,22 @@ struct Run {
 
 enum class Direction { kForward, kBackward };
 
-// A row takes `steps` turns through matrices of `weights` elements in all, the largest of which
-// has `largest`.
+// What a row costs, in multiply-adds.
 struct Work {
-  Index steps, weights, largest;
+  Index steps;
+  Index weights, serial;  // each step's cost, and the part of it that is not in products
+  Index largest, panels;  // the largest matrix, and the pieces into which threads can cut it
 };
 
 class Split {
  public:
   Split(const Team& team, int threads, Work work, Direction direction)
-      : team_(team), threads_(threads), least_rows_(larger(kLeastRows / work.steps, 1)) {
+      : team_(team), threads_(threads) {
     const Index sets = team.ensembles * team.sets, total = team.total_rows();
     parts_ = worthwhile_parts(smaller(threads, total), sets, total, work.steps * work.weights);
-    const Index band_rows = larger(kBandLines / work.steps, kLeastBandRows);
-    if (direction == Direction::kForward && team.sets > 1 && work.weights <= kMostBandWeights &&
-        team.rows >= parts_ * band_rows) {
-      band_rows_ = band_rows;
-    } else if (parts_ > 1 || total == 1) {
-      share_products_if_quicker(work, direction);
-    }
+    least_rows_ = smaller(larger(kLeastRows / work.steps, 1), total / parts_ / 3);
+    if (direction == Direction::kForward && team.sets > 1) band_rows_ = band_rows(work);
+    if (!band_rows_ && (parts_ > 1 || total == 1)) share_products_if_quicker(work, direction);
   }
 
   int parts() const { return parts_; }
@@ -103,23 +100,34 @@ class Split {
 
  private:
   // A slice of a set no longer than this is not worth fetching the weights a second time.
-  static constexpr Index kLeastRows = 6;
-  // A band repays packing each set's weights again, and its pages fit the TLB. Beside a larger
-  // network's arithmetic, the rows' memory does not matter.
-  static constexpr Index kBandLines = 192, kLeastBandRows = 24, kMostBandWeights = 24 * 1024;
+  static constexpr Index kLeastRows = 4;
+
+  // Zero if bands would be too short to repay fetching every set's weights for each.
+  Index band_rows(Work work) const {
+    // A small network's band is a tile, whose pages fit the TLB. Beside a large one's arithmetic
+    // that does not matter, so there a part has one band.
+    constexpr Index kMostSmallWeights = 24 * 1024, kLeastLargeRows = 768;
+    constexpr Index kLines = 192, kLeastLines = 64, kLeastBandRows = 24;
+    const Index share = ceil_div(team_.rows, parts_);
+    if (work.weights > kMostSmallWeights) return share >= kLeastLargeRows ? share : 0;
+    if (share < larger(kLeastLines / work.steps, kLeastBandRows)) return 0;
+    return smaller(share, larger(kLines / work.steps, kLeastBandRows));
+  }
 
   // Compares the two ways' times, in rows.
   void share_products_if_quicker(Work work, Direction direction) {
     const Index sets = team_.ensembles * team_.sets, total = team_.total_rows();
-    const int sharers = worthwhile_parts(threads_, 1, total / sets, work.largest);
+    const int sharers =
+        worthwhile_parts(smaller(threads_, work.panels), 1, total / sets, work.largest);
     // What a visit to a set costs besides its rows, at each step: fetching weights, and writing
     // gradients.
     const Index visit = direction == Direction::kBackward && work.steps == 1 ? 16 : 4;
     const bool merges = direction == Direction::kBackward && any_starts_inside_set();
     const Index longest = longest_part();
     const Index in_parts = longest + visit * (ceil_div(longest * sets, total) + merges);
-    // Shared products lose a fifth to the barriers and the serial work between them.
-    if (5 * (total + visit * sets) < 4 * in_parts * sharers) {
+    // Shared products lose a fifth to their barriers.
+    const double shared = 1.2 * (work.weights - work.serial) / sharers + work.serial;
+    if ((total + visit * sets) * shared < static_cast<double>(in_parts) * work.weights) {
       parts_ = 1, product_threads_ = threads_;
     }
   }

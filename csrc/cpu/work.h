@@ -13,11 +13,14 @@ namespace marlx::cpu::MARLX_TARGET {
 constexpr Index kActivationCost = 16;
 
 MARLX_INLINE Work work_of(const MlpProblem& problem) {
-  Work work{1, 0, 0};
+  Work work{1, 0, 0, 0, 0};
   for (int l = 0; l < problem.depth; ++l) {
     const Layer& layer = problem.layers[l];
     work.weights += (layer.in + kActivationCost) * layer.out;
-    work.largest = larger(work.largest, layer.in * layer.out);
+    work.serial += kActivationCost * layer.out;
+    if (layer.in * layer.out <= work.largest) continue;
+    work.largest = layer.in * layer.out;
+    work.panels = ceil_div(layer.out, kPanelWidth<float>);
   }
   return work;
 }
@@ -26,8 +29,9 @@ MARLX_INLINE Work work_of(const RecurrentProblem& problem) {
   Index gates = 0;
   math::Cells::visit(problem.cell, [&](auto cell) { gates = cell.kGates * problem.hidden; });
   const Index in = problem.in, hidden = problem.hidden;
-  return {problem.steps, gates * (in + hidden + kActivationCost),
-          gates * (problem.steps == 1 ? larger(in, hidden) : hidden)};
+  return {problem.steps, gates * (in + hidden + kActivationCost), gates * kActivationCost,
+          gates * (problem.steps == 1 ? larger(in, hidden) : hidden),
+          ceil_div(gates, kPanelWidth<float>)};
 }
 
 // Such weights come from far away for every tile, so that only taller tiles repay them.
