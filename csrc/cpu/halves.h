@@ -112,6 +112,7 @@ MARLX_INLINE Floats load_first(const S* from, Index count) {
 
 template <Half S>
 MARLX_INLINE void store_first(S* to, Floats value, Index count) {
+  if (count == kLanes<float>) return store(to, value);
   store_in_pieces<sizeof(S)>(to, narrow(S{}, value), count * sizeof(S));
 }
 

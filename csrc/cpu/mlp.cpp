@@ -10,7 +10,8 @@ namespace {
 // Tiles are tall enough to repay a pass over the weights, while the few that are live at once
 // still fit a 512 KiB L2 cache.
 constexpr Index kTileBytes = 96 * 1024, kLeastTileRows = 16 * kTileRows;
-constexpr Index kLeastInPlaceInputs = 64, kMostInPlaceOutputs = 128;
+// Rows of x and y this wide are used where they lie: x, unless so many outputs would read it.
+constexpr Index kLeastInPlaceWidth = 64, kMostInPlaceOutputs = 128;
 // Weights that serve this many tiles are packed once, up to this size. Others are packed per tile.
 constexpr Index kLeastPackedTiles = 3, kMostPackedBytes = 2 << 20;
 
@@ -98,10 +99,9 @@ class Worker {
     multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), how);
   }
 
-  // Wide rows of x that a narrow layer uses only a few times are not worth a copy.
   Rows<T> read_input(const RowTile& tile) const {
     const Layer& layer = problem.layers[0];
-    if (layer.in >= kLeastInPlaceInputs && layer.out <= kMostInPlaceOutputs) {
+    if (layer.in >= kLeastInPlaceWidth && layer.out <= kMostInPlaceOutputs) {
       if (const auto rows = tile.in_place<T>(problem.x, team.input_mask); rows.data) return rows;
     }
     tile.gather(input, problem.x, team.input_mask, 0, layer.in);
@@ -140,16 +140,19 @@ class Forward : Worker<T> {
     this->select_weights(run);
     for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       Rows<T> values = this->read_input(tile);
-      for (int l = 0; l < problem.depth; ++l) values = apply_layer(tile, l, values);
-      tile.scatter(problem.y, values, team.output_mask, 0, problem.layers[problem.depth - 1].out);
+      const int last = problem.depth - 1;
+      for (int l = 0; l < last; ++l) values = apply_layer(tile, l, values, output(l));
+      const Index width = problem.layers[last].out;
+      const Rows<T> y = tile.in_place<T>(problem.y, team.output_mask);
+      if (y.data && width >= kLeastInPlaceWidth) return void(apply_layer(tile, last, values, y));
+      tile.scatter(problem.y, apply_layer(tile, last, values, output(last)), team.output_mask, 0,
+                   width);
     });
   }
 
  private:
-  Rows<T> apply_layer(const RowTile& tile, int l, Rows<T> from) {
+  Rows<T> apply_layer(const RowTile& tile, int l, Rows<T> from, Rows<T> to) {
     const Layer& layer = problem.layers[l];
-
-    const Rows<T> to = output(l);
     this->through_weight(Output<T>::with_bias(to, this->biases[l].data()), from, tile, l);
 
     Rows<T> kept = this->saved(tile, l);

@@ -65,20 +65,22 @@ MARLX_INLINE __mmask16 first_lanes(Index count) {
 }
 #endif
 
-// Stores the first `bytes` of `value`, a multiple of kLeast, in pieces of halving size.
+// Stores the first `bytes` of `value`, in pieces of halving size. `bytes` is a multiple of kLeast,
+// and less than all.
 template <int kLeast, class V>
 MARLX_INLINE void store_in_pieces(void* to, V value, Index bytes) {
-  if (bytes == sizeof value) return void(memcpy(to, &value, sizeof value));
   if constexpr (sizeof value > kLeast) {
     constexpr int kHalf = sizeof value / 2;
     using Narrow = std::conditional_t<kHalf == 4, std::uint32_t, std::uint16_t>;
-    using Piece =
-        typename VectorOf<std::conditional_t<(kHalf > 4), std::uint64_t, Narrow>, kHalf>::Type;
-    Piece halves[2];
+    typename VectorOf<std::conditional_t<(kHalf > 4), std::uint64_t, Narrow>, kHalf>::Type
+        halves[2];
     memcpy(halves, &value, sizeof value);
-    if (bytes <= kHalf) return store_in_pieces<kLeast>(to, halves[0], bytes);
-    memcpy(to, &halves[0], kHalf);
-    store_in_pieces<kLeast>(static_cast<char*>(to) + kHalf, halves[1], bytes - kHalf);
+    auto rest = halves[0];
+    if (bytes & kHalf) {
+      memcpy(to, &rest, kHalf);
+      to = static_cast<char*>(to) + kHalf, rest = halves[1];
+    }
+    store_in_pieces<kLeast>(to, rest, bytes);
   }
 }
 
@@ -105,6 +107,7 @@ MARLX_INLINE void store_first(T* to, Register<T> value, Index count) {
 #if defined(MARLX_AVX512)
   _mm512_mask_storeu_ps(to, first_lanes<T>(count), __m512(value));
 #else  // AVX2's masked store takes 18 cycles on Zen 3
+  if (count == kLanes<T>) return store(to, value);
   store_in_pieces<sizeof(T)>(to, value, count * sizeof(T));
 #endif
 }

@@ -59,7 +59,7 @@ MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index colum
   for (int r = 0; r < kRows; ++r) {
     MARLX_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if (v + 1 < kVectors || last == kL) {
+      if (v + 1 < kVectors) {
         simd::store(c.rows[r] + v * kL, sums[r][v]);
       } else {
         simd::store_first(c.rows[r] + v * kL, sums[r][v], last);
