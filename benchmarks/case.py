@@ -60,6 +60,7 @@ class Run(NamedTuple):
     # The results from this index on are gradients through a kink, such as ReLU's.
     kinked_from: int | None = None
     settings: Settings | None = None  # Where they differ from the case's.
+    caller_computes: bool = True  # As in OpenMP. False where a pool of threads needs every core.
 
 
 class Contender(NamedTuple):

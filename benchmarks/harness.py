@@ -9,11 +9,14 @@ from statistics import median
 import torch
 
 from benchmarks.case import Case, Role, Run, Settings
+from benchmarks.cores import own_core, threads_of
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import interleaved, race, threads_of
+from benchmarks.timing import interleaved, race, spread
 
 # Relative to a tensor's largest value. Each is too tight for the next lower precision to pass.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 1e-1}
+# Above this, something else was running, and a brief measurement is made once more.
+CALM_SPREAD = 0.25
 
 
 class WrongResult(Exception):
@@ -70,7 +73,11 @@ def measure_briefly(case: Case, settings: Settings, rounds: int) -> list[Measure
         checks = {name: check(name, run, settings) for name, run in runs.items()}
         peers = {name for name, role, _ in case.contenders if role is Role.PEER}
         calls = {name: run.call for name, run in runs.items()}
-        samples = race(calls, peers, rounds, settings)
+        with own_core(settings):
+            samples = race(calls, peers, rounds, settings)
+            if spread(*samples.values()) > CALM_SPREAD:
+                again = race(calls, peers, rounds, settings)
+                samples = min(samples, again, key=lambda tried: spread(*tried.values()))
     return [
         Measurement(name, role, median(samples[name]), samples[name], *checks[name], None)
         for name, role, _ in case.contenders

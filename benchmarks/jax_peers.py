@@ -51,7 +51,7 @@ class JaxNetwork:
             results[-1].block_until_ready()  # One program makes them all.
             return results
 
-        return Run(call, expected)
+        return Run(call, expected, caller_computes=False)
 
 
 def _configure(settings: Settings) -> None:

@@ -1,14 +1,15 @@
 """Interleaved timing, and the machine's FMA peak."""
 
 import gc
-import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from statistics import median
 
 import torch
 
 from benchmarks.case import Run, Settings
+from benchmarks.cores import own_core, threads_of
 from marlx import _ops
 
 SAMPLE_SECONDS = 0.02
@@ -18,23 +19,8 @@ IDLE_POLLS = 100
 # A race ends after this long, once it has run the least number of rounds.
 RACE_SECONDS, RACE_ROUNDS = 1.5, 3
 PLAINLY_SLOWER = 2
-# Iterations of the FMA loop: about 0.1 ms, well under the scheduler's time slice, and about 2 ms.
-PROBE, BURST = 50_000, 1_000_000
-CORE_WAIT_SECONDS = 1.0
+BURST = 1_000_000  # Iterations of the FMA loop: about 2 ms.
 PEAK_CALLS = 20
-
-
-@contextmanager
-def threads_of(settings: Settings) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if before == settings.threads:  # Setting the count also clears oneDNN's caches.
-        yield
-        return
-    torch.set_num_threads(settings.threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def interleaved(runs: Mapping[str, Run], rounds: int, settings: Settings) -> dict[str, list[float]]:
@@ -43,11 +29,11 @@ def interleaved(runs: Mapping[str, Run], rounds: int, settings: Settings) -> dic
     repeats: dict[str, int] = {}
     samples: dict[str, list[float]] = {name: [] for name in names}
     for round_ in range(rounds):
-        _wait_for_cores(settings)
         first = round_ % len(names)
         for name in names[first:] + names[:first]:
-            call = runs[name].call
-            with threads_of(runs[name].settings or settings):
+            run = runs[name]
+            call, own = run.call, run.settings or settings
+            with threads_of(own), own_core(own) if run.caller_computes else nullcontext():
                 if name not in repeats:
                     repeats[name] = _repeats_per_sample(call, device)
                 _wait_until_idle()
@@ -71,7 +57,6 @@ def race(
     samples: dict[str, list[float]] = {name: [] for name in calls}
     names, device = list(calls), settings.device
     for round_ in range(rounds):
-        _wait_for_cores(settings)
         first = round_ % len(names)
         for name in names[first:] + names[:first]:
             # A long call is its own sample. A short one refills the caches and sizes the sample.
@@ -87,6 +72,11 @@ def race(
     return samples
 
 
+def spread(*samples: Sequence[float]) -> float:
+    """The most that a median lies above its best round. It is large where the machine was busy."""
+    return max(median(rounds) / min(rounds) for rounds in samples) - 1
+
+
 def fma_peak(settings: Settings) -> float:
     """float32 FLOP/s: of a bare FMA loop on the CPU, of a large matmul on CUDA."""
     if settings.device.type == "cuda":
@@ -97,31 +87,14 @@ def fma_peak(settings: Settings) -> float:
     def burst() -> float:
         return _ops.fma_burst(BURST, settings.threads)
 
-    _wait_for_cores(settings)
-    return _best_rate(burst, burst(), settings.device)
+    flops = burst()
+    with own_core(settings):
+        return _best_rate(burst, flops, settings.device)
 
 
 def _best_rate(call: Callable[[], object], flops: float, device: torch.device) -> float:
     """The best of many short calls, so that one of them has the machine to itself."""
     return flops / min(_seconds_per_call(call, 1, device) for _ in range(PEAK_CALLS))
-
-
-def _wait_for_cores(settings: Settings) -> None:
-    """Keeps the threads busy until each has a core.
-
-    The scheduler may wake two on one core, and each parallel region then takes a whole time slice.
-    """
-    threads = min(settings.threads, os.cpu_count() or 1)
-    if settings.device.type != "cpu" or threads == 1:
-        return
-
-    def probe(threads: int) -> float:
-        return _seconds_per_call(lambda: _ops.fma_burst(PROBE, threads), 4, settings.device)
-
-    alone, deadline = probe(1), time.perf_counter() + CORE_WAIT_SECONDS
-    # Two threads of one core take twice as long however they are scheduled.
-    while probe(threads) > 3 * alone and time.perf_counter() < deadline:
-        pass
 
 
 def _repeats_per_sample(call: Callable[[], object], device: torch.device) -> int:

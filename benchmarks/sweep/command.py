@@ -12,12 +12,12 @@ import torch
 
 from benchmarks import machine, options
 from benchmarks.case import DTYPES, Case, Settings, settings_of
+from benchmarks.cores import threads_of
 from benchmarks.harness import WrongResult, measure_briefly
 from benchmarks.sweep import report
 from benchmarks.sweep.contenders import COMPILED, case_of, is_compiled
 from benchmarks.sweep.drawing import FAMILIES, MLP_INTERFACES, draw_cases
 from benchmarks.sweep.draws import Draw
-from benchmarks.timing import threads_of
 
 FILTERS = {"family": list(FAMILIES), "interface": list(MLP_INTERFACES), "dtype": list(DTYPES)}
 

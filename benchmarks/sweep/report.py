@@ -10,6 +10,7 @@ from benchmarks.case import Role
 from benchmarks.harness import Measurement
 from benchmarks.report import table
 from benchmarks.sweep.draws import Draw
+from benchmarks.timing import spread
 
 CLEAR_WIN, PAR = 1.3, 0.95
 FACETS = ("interface", "dtype", "sharing", "threads", "task", "activation")
@@ -30,8 +31,7 @@ class Outcome:
 
     @property
     def spread(self) -> float:
-        """How far a median lies above its best round. It is large where the machine was busy."""
-        return max(m.seconds / min(m.samples) for m in (self.measurements[0], self.peer)) - 1
+        return spread(self.measurements[0].samples, self.peer.samples)
 
 
 @dataclass

@@ -1,7 +1,9 @@
 import json
+import os
 import random
 import subprocess
 import sys
+import threading
 from itertools import product
 from unittest.mock import Mock
 
@@ -11,6 +13,7 @@ import torch
 from benchmarks import suites
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Contender, Role, Run, Settings
+from benchmarks.cores import own_core
 from benchmarks.harness import Measurement, Result, WrongResult, check, measure
 from benchmarks.memory import peak_bytes
 from benchmarks.summary import summarize
@@ -117,6 +120,18 @@ def test_a_contender_runs_on_its_own_thread_count(settings):
     measure(Case("forward", [contender(1), contender(3)], needs_grad=False), settings, rounds=2)
     assert seen == {1: {1}, 3: {3}}
     assert torch.get_num_threads() == settings.threads
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="needs Linux, 2 cores")
+def test_the_caller_has_its_own_core_for_a_while():
+    cores, done = os.sched_getaffinity(0), threading.Event()
+    other = threading.Thread(target=done.wait, daemon=True)
+    other.start()
+    with own_core(Settings(torch.device("cpu"), torch.float32, threads=2)):
+        ours, theirs = os.sched_getaffinity(0), os.sched_getaffinity(other.native_id)
+    assert (len(ours), ours & theirs, ours | theirs) == (1, set(), cores)
+    assert os.sched_getaffinity(0) == os.sched_getaffinity(other.native_id) == cores
+    done.set()
 
 
 def test_a_gradient_through_a_kink_may_be_off_in_a_few_places_only(settings):
