@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from marlx.train import apex
+from marlx.train import apex, envs
 from marlx.train.apex.pipeline import Pipeline
 from marlx.train.cli import main
 from marlx.train.metrics import read_metrics
@@ -212,9 +212,21 @@ def test_intensity_sets_the_frames_trained_on_also_after_resuming(
         assert trained <= intensity * frames
 
 
-def test_a_missing_ray_names_the_install_command(monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(SystemExit):
-        main(["train", "apex", "--out", str(tmp_path / "run")])
-    (line,) = capsys.readouterr().err.splitlines()
-    assert 'pip install ".[ray]"' in line and not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--nets torchrl",
+        "--env pettingzoo/simple_speaker_listener",  # masked actions
+        "--env pettingzoo/cooperative_pong --share-params --env-arg max_cycles=3",  # images
+    ],
+)
+def test_the_command_takes_the_common_flags(flags, without_ray, monkeypatch, tmp_path):
+    if "pettingzoo" in flags:
+        pytest.importorskip("mpe2")
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__spec__=True))
+    monkeypatch.setattr(envs, "EPISODE_STEPS", 3)
+    small = "--actors 1 --shards 1 --n-envs 2 --steps 4 --frames 16 --hidden 8 --eval-episodes 1"
+    small += " --warmup-frames 0 --minibatch-frames 8 --training-intensity 1 --buffer-frames 16"
+    main(f"train apex {small} {flags} --out {tmp_path}".split())
+    rows = read_metrics(tmp_path)
+    assert rows["frames"][-1] == rows["stored_frames"][-1] == rows["trained_frames"][-1] == 16

@@ -5,7 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from marlx.train import iql
 from marlx.train.apex.actor import Actor
@@ -57,7 +58,7 @@ def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) ->
 
         while run.frames < config.frames:
             with run.timed("collect"):  # only what the learner has to wait
-                weights = {name: weight.cpu() for name, weight in policy.state_dict().items()}
+                weights = tree_map_only(Tensor, Tensor.cpu, policy.state_dict())
                 collected, stored = pipeline.next_batch(weights)
             counts["stored_frames"] += stored
             allowed = config.training_intensity * (run.frames + collected)
