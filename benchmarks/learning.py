@@ -32,8 +32,9 @@ class Experiment(NamedTuple):
 
 
 # BenchMARL's defaults: the networks, 6000 frames a batch, the minibatches and the updates on them.
-# The environment count and the step sizes are chosen so that a few batches show learning.
-_SHARED: dict[str, Any] = {"hidden": 256, "n_envs": 60, "steps": 100, "eval_episodes": 200}
+# The environment count, the step sizes and PPO's clip are chosen so that a few batches
+# show learning.
+_SHARED: dict[str, Any] = {"hidden": 256, "n_envs": 120, "steps": 50, "eval_episodes": 100}
 EXPERIMENTS = {
     "mappo": Experiment(
         mappo,
@@ -45,7 +46,8 @@ EXPERIMENTS = {
             minibatch_frames=400,
             entropy_coeff=0.0,
             max_grad_norm=5.0,
-            lr=3e-4,
+            lr=1e-4,
+            clip_epsilon=0.5,
         ),
     ),
     "masac": Experiment(

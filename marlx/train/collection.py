@@ -10,7 +10,7 @@ from torchrl.objectives import LossModule
 
 from marlx.train.config import BaseConfig
 from marlx.train.envs import with_agent_done
-from marlx.train.keys import ALIVE, REWARD, TEAM_REWARD
+from marlx.train.keys import ALIVE, HISTORY, REWARD, TEAM_REWARD
 from marlx.train.networks import prepared_for
 
 
@@ -40,7 +40,7 @@ def rows_of(batch: TensorDictBase, keys: Iterable[NestedKey], config: BaseConfig
 
 def transitions(batch: TensorDictBase, loss: LossModule, config: BaseConfig) -> TensorDictBase:
     """The rows that an off-policy `loss` reads."""
-    rows = rows_of(batch, loss.in_keys, config)
+    rows = rows_of(batch, [*loss.in_keys, ("next", HISTORY)], config)
     if config.model != "mlp":
         # The loss also runs the policy along the next observations. Where an episode begins, that
         # pass must take up the stored state; the collector marks no beginnings under "next".

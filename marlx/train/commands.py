@@ -73,12 +73,9 @@ def train(name: str, argv: Sequence[str]) -> None:
             out.mkdir(parents=True, exist_ok=True)
         settings = dataclasses.asdict(task) | {"agents": n_agents, "actions": actions}
         settings |= dataclasses.asdict(config)
+        path = out / CONFIG_FILE
         # Of two new runs in one directory, "x" lets only one through.
-        with (
-            storage.replacing(out / CONFIG_FILE)
-            if resume
-            else open(out / CONFIG_FILE, "xb") as file
-        ):
+        with storage.replacing(path) if resume else open(path, "xb") as file:
             file.write(f"{json.dumps(settings, indent=2)}\n".encode())
     except OSError as error:
         raise Refusal(
@@ -228,7 +225,7 @@ def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
     flag("--agents", type=int, metavar="N", help="default: the environment's own")
     if len(config.actions) > 1:
         flag("--actions", choices=config.actions, help="default: the environment's own")
-    each = {"dest": "env_args", "action": "append", "type": _env_arg}
+    each: dict[str, Any] = {"dest": "env_args", "action": "append", "type": _env_arg}
     flag("--env-arg", **each, metavar="NAME=JSON", help="for the environment; may be repeated")
     flag("--out", type=Path, metavar="DIR", help="default: a new directory under runs/")
     flag("--resume", action="store_true", help="continue the run in --out, with its settings")

@@ -8,7 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import mpe2  # noqa: F401 (registers its games)
 import numpy as np
@@ -28,7 +28,7 @@ MAX_IMAGE_SIDE = 84  # the usual size for Atari; larger pictures are scaled down
 _CONTINUOUS = ("continuous_actions", "continuous")
 _TEAM_SIZE = ("N", "n_agents", "n_pistons", "n_pursuers", "n_walkers")
 
-Game = pettingzoo.ParallelEnv
+Game: TypeAlias = pettingzoo.ParallelEnv
 
 
 def game_named(
@@ -51,11 +51,13 @@ def game_named(
         probe = make()
         accepted = inspect.signature(type(probe.unwrapped)).parameters
         probe.close()
-        wanted = {}
+        wanted: dict[str, Any] = {}
         if actions is not None:
             wanted |= {key: actions == "continuous" for key in _CONTINUOUS if key in accepted}
         if n_agents is not None:
-            wanted |= {key: n_agents for key in _TEAM_SIZE if key in accepted}
+            # The argument may count one group only, as simple_adversary's does.
+            more = n_agents - len(probe.possible_agents)
+            wanted |= {key: accepted[key].default + more for key in _TEAM_SIZE if key in accepted}
         options = wanted | options
         make(**options).close()
     except (FailedToImport, ImportError) as error:

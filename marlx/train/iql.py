@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensordict import NestedKey
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase
@@ -47,7 +48,7 @@ def make_loss(env: EnvBase, policy: nn.Module, config: QConfig) -> DQNLoss:
 
 def values_of(policy: Any) -> TensorDictSequential:
     """`policy` for a loss. It keeps the stored next recurrent state, which the target reads."""
-    written = [ACTION, ACTION_VALUE, VALUE]
+    written: list[NestedKey] = [ACTION, ACTION_VALUE, VALUE]
     # Without inplace, every key that the input has is written back too.
     return TensorDictSequential(*policy.module, selected_out_keys=written, inplace=True)
 

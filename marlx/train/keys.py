@@ -7,6 +7,9 @@ REWARD = ("agents", "reward")  # [*batch, agents, 1]
 ACTION_MASK = ("agents", "action_mask")  # optional; bool [*batch, agents, actions]
 ALIVE = ("agents", "alive")  # optional; bool [*batch, agents, 1]
 
+# Added by MASAC for a recurrent policy.
+HISTORY = ("agents", "history")  # [*batch, agents, steps x features]
+
 # Added to a collected batch, under "next".
 DONE = ("agents", "done")  # [*batch, agents, 1]
 TERMINATED = ("agents", "terminated")

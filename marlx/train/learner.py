@@ -38,9 +38,9 @@ class Learner:
         self.targets = None if tau is None else SoftUpdate(loss, tau=tau)
         self.update: Callable[[TensorDictBase], None] = self._update
         if config.cuda_graph:
-            self.update = CudaGraphModule(
-                self._update, _WARMUP_UPDATES, [], [], torch.device(config.device)
-            )
+            update: Any = self._update
+            device = torch.device(config.device)
+            self.update = CudaGraphModule(update, _WARMUP_UPDATES, [], [], device)
 
     def _update(self, minibatch: TensorDictBase) -> None:
         first, *others = (t for name, t in self.loss(minibatch).items() if name.startswith("loss"))

@@ -57,7 +57,7 @@ def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) ->
     """Train on `make_env(n_envs)`, write the run to `out`, and return the policy."""
     with Run(make_env, out, config, resume) as run:
         env = run.make_env(config.n_envs)
-        policy = config.make_policy(env)
+        policy: Any = config.make_policy(env)
         loss = make_loss(env, policy, config)
         learner = Learner(loss, config)
         collector = make_collector(env, policy, steps=config.steps)
@@ -94,8 +94,8 @@ def make_loss(env: EnvBase, policy: nn.Module, config: Config) -> ClipPPOLoss:
 def with_advantages(batch: TensorDictBase, loss: ClipPPOLoss) -> TensorDictBase:
     """`batch` as `[envs, steps]`, with each agent's advantages standardised over its own life."""
     batch = batch.reshape(-1, batch.shape[-1])
-    parts = batch.chunk(min(len(batch), math.ceil(batch[OBSERVATION].numel() / _CRITIC_INPUTS)))
-    parts = [loss.value_estimator(part) for part in parts]
+    calls = min(len(batch), math.ceil(batch[OBSERVATION].numel() / _CRITIC_INPUTS))
+    parts = [loss.value_estimator(part) for part in batch.chunk(calls)]
     batch["value_target"] = torch.cat([part["value_target"] for part in parts])
     advantage = torch.cat([part["advantage"] for part in parts])
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from torch import nn
-from torchrl.envs import EnvBase
+from torchrl.envs import CatFrames, EnvBase
 from torchrl.objectives import SACLoss, ValueEstimators
 
 from marlx.train.collection import make_collector, transitions
 from marlx.train.config import ReplayConfig, setting
-from marlx.train.keys import ACTION, DONE, OBSERVATION, REWARD, TERMINATED, VALUE
+from marlx.train.keys import ACTION, DONE, HISTORY, OBSERVATION, REWARD, TERMINATED, VALUE
 from marlx.train.learner import Learner
 from marlx.train.networks import make_critic
 from marlx.train.replay import Replay
@@ -28,7 +28,7 @@ class Config(ReplayConfig):
 def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) -> nn.Module:
     """Train on `make_env(n_envs)`, write the run to `out`, and return the policy."""
     with Run(make_env, out, config, resume) as run:
-        env = run.make_env(config.n_envs)
+        env = with_history(run.make_env(config.n_envs), config)
         policy = config.make_policy(env)
         loss = make_loss(env, policy, config)
         learner, replay = Learner(loss, config, config.tau), Replay(out, config)
@@ -41,10 +41,23 @@ def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) ->
     return policy
 
 
+def with_history(env: EnvBase, config: Config) -> EnvBase:
+    """For a recurrent policy, `env` with its last `chunk_steps` observations, unless images.
+
+    The policy learns only through its critics, so it remembers nothing that they cannot see.
+    """
+    if config.model == "mlp" or env.observation_spec[OBSERVATION].ndim > env.ndim + 2:
+        return env
+    return env.append_transform(
+        CatFrames(config.chunk_steps, -1, [OBSERVATION], [HISTORY], padding="constant")
+    )
+
+
 def make_loss(env: EnvBase, policy: nn.Module, config: Config) -> SACLoss:
+    history = [HISTORY] if HISTORY in env.observation_spec.keys(True) else []
     loss = SACLoss(
         policy,
-        make_critic(env, [OBSERVATION, ACTION], **config.team),
+        make_critic(env, [OBSERVATION, *history, ACTION], **config.team),
         loss_function="l2",
         alpha_init=config.alpha_init,
         reduction="none",

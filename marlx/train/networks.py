@@ -22,6 +22,7 @@ from torchrl.modules import (
 )
 
 import marlx.torchrl
+from marlx.torchrl import MultiAgentGRUModule, MultiAgentLSTMModule
 from marlx.train.envs import action_kind, team_size
 from marlx.train.errors import Refusal
 from marlx.train.keys import (
@@ -35,7 +36,7 @@ from marlx.train.keys import (
 )
 
 LIBRARIES = {"marlx": marlx.torchrl, "torchrl": torchrl.modules}
-_RNNS = {"lstm": marlx.torchrl.MultiAgentLSTMModule, "gru": marlx.torchrl.MultiAgentGRUModule}
+_RNNS = {"lstm": MultiAgentLSTMModule, "gru": MultiAgentGRUModule}
 MODELS = ("mlp", *_RNNS)
 _FEATURES = ("agents", "features")
 _LAST_IMAGE_SIDE = 8  # convolutions halve an image until it is no larger
@@ -51,20 +52,21 @@ def make_policy(env: EnvBase, *, model: str = "mlp", **team: Any) -> Probabilist
     if action_kind(env) == "continuous":
         keys = {"loc": ("agents", "loc"), "scale": ("agents", "scale")}
         stages = build.agents(model, 2 * spec.shape[-1], [*keys.values()], NormalParamExtractor())
-        distribution, bounds = TanhNormal, {"low": spec.space.low, "high": spec.space.high}
+        distribution, options = TanhNormal, {"low": spec.space.low, "high": spec.space.high}
     else:
         keys = {"logits": ("agents", "logits")}
         stages = build.agents(model, spec.space.n, [*keys.values()])
-        distribution, bounds = torch.distributions.Categorical, {}
+        distribution, options = torch.distributions.Categorical, {}
         if _has(env, ACTION_MASK):
             distribution, keys["mask"] = MaskedCategorical, ACTION_MASK
+            options = {"use_cross_entropy": False}  # which warns under torchrl 0.11
     return ProbabilisticActor(
         TensorDictSequential(*stages),
         in_keys=keys,
         out_keys=[ACTION],
         spec=env.full_action_spec_unbatched,
         distribution_class=distribution,
-        distribution_kwargs=bounds,
+        distribution_kwargs=options,
         return_log_prob=True,
     )
 
@@ -128,7 +130,7 @@ def prepared_for(policy: nn.Module, env: EnvBase) -> EnvBase:
     """`env`, marking episode starts and carrying the policy's recurrent state, if it has any."""
     env = env.append_transform(InitTracker())
     for module in policy.modules():
-        if isinstance(module, tuple(_RNNS.values())):
+        if isinstance(module, (MultiAgentLSTMModule, MultiAgentGRUModule)):
             env = env.append_transform(module.make_tensordict_primer())
     return env
 

@@ -83,6 +83,11 @@ def test_a_registered_game_plays_as_it_does_alone(actions):
         np.testing.assert_allclose(step["next", REWARD][:, 0], list(rewards.values()), rtol=1e-6)
 
 
+@pytest.mark.parametrize("game", ["simple_spread", "simple_adversary"])
+def test_the_agent_count_is_the_whole_teams(game):
+    assert envs.team_size(envs.make_env(f"pettingzoo/{game}", 1, n_agents=4)) == 4
+
+
 class Painted(Skirmish):
     """Red on the left half, and blue on the right."""
 

@@ -12,6 +12,7 @@ from marlx.train.collection import make_collector, transitions
 from marlx.train.keys import (
     ACTION_VALUE,
     ALIVE,
+    HISTORY,
     OBSERVATION,
     REWARD,
     TEAM_REWARD,
@@ -77,7 +78,10 @@ def test_critics_and_the_mixer_take_pictures(name, tmp_path):
 )
 def test_only_a_recurrent_team_learns_to_recall(name, model, tmp_path):
     _, last = returns_on_recall(name, tmp_path, batches=14, delay=3, model=model)
-    assert last < 0.15 if model == "mlp" else last > 0.8
+    if model == "mlp":
+        assert last < 0.15
+    else:
+        assert last > 0.8
 
 
 @pytest.mark.parametrize("name", ["mappo", "masac", "qmix"])
@@ -129,6 +133,16 @@ def test_masac_draws_next_actions_from_the_stored_memory():
     head.register_forward_hook(lambda _, inputs, outputs: means.append(outputs[0]))
     loss(rows)
     torch.testing.assert_close(means, [following["agents", "loc"], batch["agents", "loc"]])
+
+
+def test_masacs_history_is_of_the_current_episode_alone():
+    config = small("masac", model="gru")[2]
+    env = masac.with_history(Recall(2, delay=torch.tensor([[1], [2]])), config)
+    batch = make_collector(env, config.make_policy(env), steps=6).next()
+    seen = batch[OBSERVATION]
+    before = seen.roll(1, 1).where(~batch["is_init"][..., None], 0.0)
+    assert torch.equal(batch[HISTORY], torch.cat([before, seen], -1))
+    assert torch.equal(batch["next", HISTORY], torch.cat([seen, batch["next", OBSERVATION]], -1))
 
 
 def test_the_mixer_leaves_out_agents_that_are_gone():

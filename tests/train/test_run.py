@@ -123,7 +123,8 @@ def test_a_diverged_run_keeps_its_last_good_weights(tmp_path):
         next(policy.parameters()).data.fill_(torch.nan)
         with pytest.raises(Refusal, match="diverged"):
             mine.advance(1)
-    assert all(weight.isfinite().all() for weight in read_checkpoint(tmp_path)["policy"].values())
+    saved = read_checkpoint(tmp_path)["policy"]
+    assert all(saved[name].isfinite().all() for name, _ in policy.named_parameters())
 
 
 def test_the_replay_writes_each_batch_once_and_forgets_old_ones(tmp_path):
