@@ -6,6 +6,7 @@ from marlx._ops.extension import BUILD, fma_burst, info
 from marlx._ops.mlp import MAX_LAYERS, Layer, mlp
 from marlx._ops.observation import Call, observe, report
 from marlx._ops.recurrent import recurrent
+from marlx._ops.registration import UNDISPATCHED
 from marlx._ops.team import PLAIN, Team
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "LSTM",
     "MAX_LAYERS",
     "PLAIN",
+    "UNDISPATCHED",
     "Activation",
     "Call",
     "Cell",

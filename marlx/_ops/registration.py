@@ -16,6 +16,9 @@ from marlx._ops.batching import run_batched, run_below_vmap
 from marlx._ops.kernel import Kernel, Settings, Tensors
 from marlx._ops.observation import Call, observers, report
 
+# What each operator runs outside any vmap. The dispatcher's way there costs more than a small call.
+UNDISPATCHED: dict[Any, Callable[..., list[Tensor]]] = {}
+
 
 def register(kernel: Kernel) -> Callable[[Tensors, Settings, bool], Sequence[Tensor]]:
     operators.define(kernel)
@@ -38,12 +41,17 @@ def register(kernel: Kernel) -> Callable[[Tensors, Settings, bool], Sequence[Ten
 
     operators.library.impl(kernel.name, decompose, "CompositeImplicitAutograd")
     torch.library.register_vmap(operator, batch, lib=operators.library)
+    UNDISPATCHED[operator] = decompose
 
     first_weight = kernel.data_slots
 
     def run(tensors: Tensors, settings: Settings, unstacked: bool) -> Sequence[Tensor]:
-        if not unstacked and getattr(tensors[first_weight], "ndim", 3) == 2:
-            kernel.layout(tensors, settings, False)  # refuses what the extension would take
+        # The extension takes weights with or without the axis of sets: the wrong kind stops here.
+        weight: Any = tensors[first_weight]
+        if getattr(weight, "ndim", 0) == (3 if unstacked else 2):
+            if unstacked:
+                raise ValueError(f"weight: expected shape [out, in], got {list(weight.shape)}")
+            kernel.layout(tensors, settings, False)
         if routing.any_autocast():
             tensors = _autocast(tensors)
         route = routing.choose(tensors)

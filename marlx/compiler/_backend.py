@@ -39,9 +39,11 @@ def backend(
     for finding in findings:
         state = "fused" if finding.fused else "not fused"
         logger.info("%s, %d layers, %s: %s", finding.kernel, finding.layers, state, finding.reason)
-    if inductor is None or (not inductor.config and _is_kernels_alone(graph_module.graph)):
+    graph = graph_module.graph
+    is_alone = _is_kernels_alone(graph)
+    if inductor is None or (is_alone and not inductor.config):
         # Dynamo's module generates its code lazily, and its first `forward` stays a detour.
-        compiled = GraphModule(graph_module, graph_module.graph).forward
+        compiled = GraphModule(graph_module, _undispatched(graph) if is_alone else graph).forward
     else:
         compiled = inductor(graph_module, example_inputs)
 
@@ -57,6 +59,15 @@ def _is_kernels_alone(graph: Graph) -> bool:
     """Then Inductor has nothing to improve, and its wrappers cost more than a small kernel."""
     computing = [node for node in graph.nodes if not computes_nothing(node)]
     return bool(computing) and all(node.target in KERNELS for node in computing)
+
+
+def _undispatched(graph: Graph) -> Graph:
+    """A copy that reaches the kernels without torch's dispatcher, which only a vmap needs."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    for node in copy.nodes:
+        node.target = _ops.UNDISPATCHED.get(node.target, node.target)
+    return copy
 
 
 def _inductor(mode: str | None, options: dict[str, Any]) -> Any:

@@ -463,3 +463,9 @@ def test_an_out_dim_beyond_the_output_is_named(device, out_dim):
         ValueError, match=f"out_dim: expected one of the output's 3 axes, got {out_dim}"
     ):
         stack(draw(device, 7, 3, 4))
+
+
+def test_an_inner_layer_called_on_its_stacked_weights_is_refused(device):
+    stacked = marlx.stack([nn.Sequential(nn.Linear(4, 2, device=device)) for _ in range(3)])
+    with pytest.raises(ValueError, match=r"weight.*\[3, 2, 4\]"):
+        stacked.get_submodule("0")(torch.randn(3, 4, device=device))
