@@ -33,7 +33,7 @@ class _Recurrent(Kernel):
     ) -> Sequence[Tensor] | None:
         """Projects a very wide common input beforehand, and leaves the kernel an identity."""
         x, active, weight = tensors[0], tensors[1], tensors[5]
-        if not gains_as_one_layer(x, weight, active, settings.team, 8):
+        if not gains_as_one_layer(x, weight, active, settings.team, 16):
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
         weight = required(weight)

@@ -83,8 +83,8 @@ def test_half_precision(device, cell, dtype, shape):
 @each_cell
 def test_a_very_wide_common_input(device, cell):
     """Large enough to be projected for all agents at once."""
-    tensors = random_case(cell, device, 6, 30, 10, 300, 8)
-    tensors[0] = (tensors[0].detach()[:, :, :1] / 4).requires_grad_()
+    tensors = random_case(cell, device, 6, 30, 10, 600, 8)
+    tensors[0] = (tensors[0].detach()[:, :, :1] / 6).requires_grad_()
     is_init = torch.rand(30, 10, 1, device=device) < 0.1
 
     def oracle(x, *rest):
