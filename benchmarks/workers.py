@@ -6,6 +6,8 @@ It needs the `pettingzoo` extra.
 import argparse
 import logging
 import statistics
+import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -21,7 +23,7 @@ from benchmarks.timing import interleaved
 from marlx.train.evaluation import episode_returns
 from marlx.train.games import Games, game_named
 from marlx.train.networks import make_policy, prepared_for
-from marlx.train.workers import start_envs
+from marlx.train.workers import leaving_cores_to, start_envs
 
 WORKERS = (0, 1, 2)
 
@@ -38,9 +40,18 @@ class Slow(BaseParallelWrapper):
         return super().step(actions)
 
 
-def _evaluate(policy: nn.Module, env: EnvBase, episodes: int) -> list[Tensor]:
+def _evaluate(policy: nn.Module, env: EnvBase, episodes: int, workers: int) -> list[Tensor]:
     env.set_seed(0)
-    return [episode_returns(policy, env)[:episodes]]
+    with leaving_cores_to(workers):
+        return [episode_returns(policy, env)[:episodes]]
+
+
+def _bare(processes: int, steps: int, work: int) -> list[Tensor]:
+    """The steps' computation alone, in processes that never wait: what the machine allows."""
+    program = f"for _ in range({steps // processes}): sum(range({work}))"
+    for process in [subprocess.Popen([sys.executable, "-Sc", program]) for _ in range(processes)]:
+        process.wait()
+    return []
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -60,19 +71,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         for workers in WORKERS:
             env = start_envs(make_env, args.episodes, seed=0, workers=workers)
             env = prepared_for(policy, stack.enter_context(closing(env)))
-            calls[f"{workers} workers"] = partial(_evaluate, policy, env, args.episodes)
+            calls[f"{workers} workers"] = partial(_evaluate, policy, env, args.episodes, workers)
         expected, *others = (call() for call in calls.values())
         for returns in others:
             torch.testing.assert_close(returns, expected)
         runs = {name: Run(call, expected) for name, call in calls.items()}
+        steps = args.episodes * args.steps
+        runs |= {f"{n} bare": Run(partial(_bare, n, steps, args.work), []) for n in (1, 2)}
         settings = Settings(torch.device("cpu"), torch.float32, torch.get_num_threads())
         samples = interleaved(runs, args.rounds, settings)
 
-    none, one, two = (statistics.median(seconds) for seconds in samples.values())
-    step = none / (args.episodes * args.steps)
+    none, one, two, bare_one, bare_two = (
+        statistics.median(seconds) for seconds in samples.values()
+    )
+    step = none / steps
     print(f"{args.episodes} episodes, an LSTM policy, {step * 1e3:.1f} ms a step; equal returns")
     print(f"no workers {none:.3f} s, 1 worker {one:.3f} s, 2 workers {two:.3f} s")
     print(f"2 workers are {one / two:.2f}x as fast as 1, and {none / two:.2f}x as fast as none")
+    print(f"on the computation alone, 2 processes are {bare_one / bare_two:.2f}x as fast as 1")
 
 
 if __name__ == "__main__":

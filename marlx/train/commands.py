@@ -20,7 +20,7 @@ from marlx.train.metrics import CURVE_FILE, METRICS_FILE, Metrics, draw_curve
 from marlx.train.networks import prepared_for
 from marlx.train.recipes import RECIPES, load_recipe
 from marlx.train.run import CONFIG_FILE, POLICY_FILE, check_unused
-from marlx.train.workers import MakeEnv, start_envs
+from marlx.train.workers import MakeEnv, leaving_cores_to, start_envs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +152,7 @@ def evaluate(argv: Sequence[str]) -> None:
     with closing(make_env(1)) as env:
         groups = envs.groups_of(env)
     place = {"seed": args.seed, "workers": args.workers, "device": args.device}
-    with closing(start_envs(make_env, episodes, **place)) as env:
+    with closing(start_envs(make_env, episodes, **place)) as env, leaving_cores_to(args.workers):
         policy = config.make_policy(env)
         load_policy(policy, saved)
         returns = episode_returns(policy, prepared_for(policy, env))[:episodes]

@@ -38,7 +38,8 @@ class Learner:
         self.targets = None if tau is None else SoftUpdate(loss, tau=tau)
         self.update: Callable[[TensorDictBase], None] = self._update
         if config.cuda_graph:
-            update: Any = self._update
+            # On a copy: a loss rebinds entries, which would cut them off from the graph's inputs.
+            update: Any = lambda minibatch: self._update(minibatch.copy())  # noqa: E731
             device = torch.device(config.device)
             self.update = CudaGraphModule(update, _WARMUP_UPDATES, [], [], device)
 

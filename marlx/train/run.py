@@ -29,7 +29,7 @@ from marlx.train.errors import Refusal
 from marlx.train.evaluation import episode_returns
 from marlx.train.metrics import METRICS_FILE, Metrics
 from marlx.train.networks import prepared_for
-from marlx.train.workers import MakeEnv, start_envs
+from marlx.train.workers import MakeEnv, leaving_cores_to, start_envs
 
 CONFIG_FILE = "config.json"  # written by the command line
 POLICY_FILE = "policy.pt"
@@ -102,7 +102,7 @@ class Run(ExitStack):
         self.start(policy, **parts)
         batches = iter(batches)
         while self.frames < self.config.frames:
-            with self.timed("collect"):
+            with self.timed("collect"), leaving_cores_to(self.config.workers):
                 batch = next(batches)
             with self.timed("train"):
                 yield batch
@@ -165,7 +165,8 @@ class Run(ExitStack):
         self._save()
 
     def _report(self, figures: dict[str, float]) -> None:
-        returns = episode_returns(self._policy, self._eval_env)[: self.config.eval_episodes]
+        with leaving_cores_to(self.config.workers):
+            returns = episode_returns(self._policy, self._eval_env)[: self.config.eval_episodes]
         means = {name: returns[:, agents].mean().item() for name, agents in self._groups.items()}
         clocks = {f"{name}_seconds": value for name, value in self._clocks().items()}
         self._metrics.append({"frames": self.frames, **means, **clocks, **figures})

@@ -2,25 +2,43 @@
 
 import multiprocessing
 import signal
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torchrl.envs import DeviceCastTransform, EnvBase, ParallelEnv
 
 MakeEnv = Callable[[int], EnvBase]
-_POLL_SECONDS = 2e-4
+_PATIENCE_SECONDS = 1.0  # between looks at whether a silent worker is alive
 
 
 class _Workers(ParallelEnv):
-    """Sleeps while the workers step. torchrl 0.15 spins on flags, taking a core from them."""
+    """Sleeps while the workers step.
+
+    torchrl 0.15 spins on shared flags instead, which takes a core from them. Given no flags, its
+    workers set events, as those of 0.11 do.
+    """
+
+    _denied_flags = False
+
+    @property
+    def _shm_done_flags(self) -> None:
+        return None
+
+    @_shm_done_flags.setter
+    def _shm_done_flags(self, flags: object) -> None:
+        self._denied_flags = True
 
     def _wait_for_workers(self, workers: Sequence[int]) -> None:
-        flags = vars(self).get("_shm_done_flags") if self._use_buffers else None
-        while flags and any(not flags[i] and self._workers[i].is_alive() for i in workers):
-            time.sleep(_POLL_SECONDS)
-        super()._wait_for_workers(workers)
+        if not (self._denied_flags and self._use_buffers):
+            super()._wait_for_workers(workers)
+            return
+        for index in workers:
+            while not self._events[index].wait(_PATIENCE_SECONDS):
+                if not self._workers[index].is_alive():
+                    raise RuntimeError(f"worker {index} has died")
+            self._events[index].clear()
 
 
 def start_envs(
@@ -37,7 +55,7 @@ def start_envs(
             partial(_in_worker, make_env, -(-n_envs // workers)),
             mp_start_method="spawn",
             daemon=True,
-            # The workers rest during training, so this process keeps all its threads.
+            # torchrl would take threads away for good, but the workers rest during training.
             num_threads=torch.get_num_threads(),
         )
     else:
@@ -45,6 +63,20 @@ def start_envs(
     env.set_seed(seed)
     here, there = env.device or torch.device("cpu"), torch.empty(0, device=device).device
     return env if here == there else env.append_transform(DeviceCastTransform(there, here))
+
+
+@contextmanager
+def leaving_cores_to(workers: int) -> Iterator[None]:
+    """While the workers step: torch's idle threads spin for milliseconds after each action."""
+    threads = torch.get_num_threads()
+    if not workers:
+        yield
+        return
+    torch.set_num_threads(max(1, threads - workers))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _in_worker(make_env: MakeEnv, n_envs: int) -> EnvBase:

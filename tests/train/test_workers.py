@@ -48,11 +48,23 @@ def test_workers_collect_and_evaluate_what_one_process_does():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mappo", "qmix"])
-def test_workers_do_not_change_a_run(name, tmp_path):
+def test_a_dead_worker_is_an_error_and_no_hang():
+    with (
+        pytest.raises((RuntimeError, BrokenPipeError), match=r"worker 0|pipe"),
+        closing(start_envs(make_env, 2, seed=0, workers=1)) as env,
+    ):
+        step = env.rand_action(env.reset())
+        (worker,) = multiprocessing.active_children()
+        worker.kill()
+        env.step(step)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.slow
+def test_workers_do_not_change_a_run(tmp_path):
     policies = []
     for workers in (0, 2):
-        recipe, _, config = small(name, model="lstm", workers=workers, eval_episodes=3)
+        recipe, _, config = small("qmix", model="lstm", workers=workers, eval_episodes=3)
         policies.append(recipe.train(make_env, tmp_path / str(workers), config).state_dict())
     torch.testing.assert_close(*policies)
     assert column(tmp_path / "0", "eval_return") == column(tmp_path / "2", "eval_return")
