@@ -1,5 +1,7 @@
 # The CPU kernels, compiled once per instruction set. Needs neither Python nor torch.
 
+option(MARLX_AVX512 "Build the AVX-512 kernels, which take half of the time" ON)
+
 find_package(OpenMP COMPONENTS CXX)
 if(NOT OpenMP_CXX_FOUND)
   message(WARNING "No OpenMP: marlx's CPU kernels will use one thread")
@@ -34,11 +36,16 @@ function(marlx_link_cpu_kernels target)
   target_sources(${target} PRIVATE "${MARLX_CSRC}/cpu/dispatch.cpp")
   target_link_libraries(${target} PRIVATE marlx_cpu_baseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-    set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
     marlx_cpu_target(avx2 -mavx2 -mfma -mf16c)
-    marlx_cpu_target(avx512 ${avx512})
-    marlx_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
-    target_link_libraries(${target} PRIVATE marlx_cpu_avx2 marlx_cpu_avx512 marlx_cpu_avx512_bf16)
+    target_link_libraries(${target} PRIVATE marlx_cpu_avx2)
+    if(MARLX_AVX512)
+      set(avx512 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+      marlx_cpu_target(avx512 ${avx512})
+      marlx_cpu_target(avx512_bf16 ${avx512} -mavx512bf16)
+      target_link_libraries(${target} PRIVATE marlx_cpu_avx512 marlx_cpu_avx512_bf16)
+      set_source_files_properties("${MARLX_CSRC}/cpu/dispatch.cpp"
+        PROPERTIES COMPILE_DEFINITIONS MARLX_WITH_AVX512)
+    endif()
   elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
     marlx_cpu_target(neon_bf16 -march=armv8.2-a+bf16)
     target_link_libraries(${target} PRIVATE marlx_cpu_neon_bf16)

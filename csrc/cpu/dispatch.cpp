@@ -19,18 +19,24 @@ MARLX_DECLARE_TARGET(baseline)
 // In each list, a target needs all that the next one needs.
 const Target* supported_targets() {
 #if defined(__x86_64__)
-  static const Target targets[] = {{"avx512_bf16", &avx512_bf16::kKernels},
-                                   {"avx512", &avx512::kKernels},
-                                   {"avx2", &avx2::kKernels},
-                                   {"baseline", &baseline::kKernels},
-                                   {}};
+  static const Target targets[] = {
+#ifdef MARLX_WITH_AVX512
+      {"avx512_bf16", &avx512_bf16::kKernels},
+      {"avx512", &avx512::kKernels},
+#endif
+      {"avx2", &avx2::kKernels},
+      {"baseline", &baseline::kKernels},
+      {}};
   // These also ask whether the operating system saves the registers. F16C is older than AVX2.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  int skipped = !has_avx2;
+#ifdef MARLX_WITH_AVX512
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  return targets + !has_bf16 + !has_avx512 + !has_avx2;
+  skipped += !has_avx512 + !(has_avx512 && __builtin_cpu_supports("avx512bf16"));
+#endif
+  return targets + skipped;
 #elif defined(__aarch64__) && defined(__linux__)
   // NEON is part of every 64-bit Arm processor, so there it is the baseline.
   static const Target targets[] = {{"neon_bf16", &neon_bf16::kKernels},

@@ -1,6 +1,7 @@
 """The kernels' own tests again, on a build with AddressSanitizer and UBSan.
 
-In that build the baseline has AVX-512's vector width and tiles, so those run on any machine.
+In that build the baseline has AVX-512's vector width, tiles and bfloat16 pairs, so those run on any
+machine.
 """
 
 import os
@@ -25,6 +26,7 @@ def sanitized():
     settings = {
         "CMAKE_CXX_FLAGS": flags,
         "CMAKE_LIBRARY_OUTPUT_DIRECTORY": build / "site/marlx",
+        "MARLX_AVX512": "avx512" in native.SUPPORTED_CPU_TARGETS,
         "MARLX_CUDA": "OFF",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),

@@ -65,7 +65,7 @@ def test_threads_share_the_products_of_few_rows(split, shape):
     assert split(*shape) == [(THREADS, 0, [shape[2]])] * 2
 
 
-def test_gradient_scratch_does_not_grow_with_the_agents(request):
+def test_gradient_scratch_does_not_grow_with_the_agents(set_threads):
     def scratch(agents):
         net = marlx.nn.MLP(agents, 18, 4, hidden=(64, 64))
         y = net(torch.randn(100_000 // agents, agents, 18))
@@ -73,6 +73,5 @@ def test_gradient_scratch_does_not_grow_with_the_agents(request):
         peak = peak_bytes(lambda: torch.autograd.grad(y, parameters, grad), y.device)
         return peak - sum(p.nbytes for p in parameters)
 
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
-    torch.set_num_threads(THREADS)
+    set_threads(THREADS)
     assert 0 < scratch(500) <= 1.1 * scratch(5)

@@ -18,10 +18,3 @@ def unpoisoned_memory(poisoned_memory, monkeypatch):
     """Allocates as users' calls do."""
     monkeypatch.undo()
     torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
