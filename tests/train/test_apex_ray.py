@@ -25,7 +25,13 @@ ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")  # Ray brings its own copy
 
 ROOT = Path(__file__).parents[2]
-MARLX = [sys.executable, "-m", "marlx"]
+# A shell's background job ignores SIGINT, and its children would inherit that.
+MARLX = """
+import signal
+from marlx.train.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
 SMALL = "--actors 2 --shards 1 --n-envs 4 --steps 10 --hidden 16 --minibatch-frames 32"
 SMALL += " --warmup-frames 40 --eval-episodes 2 --eval-frames 400 --training-intensity 2"
 
@@ -115,14 +121,15 @@ def test_a_killed_actor_and_a_killed_shard_are_replaced(tmp_path, monkeypatch):
 
 def test_ctrl_c_leaves_no_process_and_a_run_that_plays_and_resumes(tmp_path, capsys):
     out = tmp_path / "run"
-    command = [*MARLX, *f"train apex {SMALL} --frames 100000000 --out {out}".split()]
+    flags = f"train apex {SMALL} --frames 100000000 --out {out}"
+    command = [sys.executable, "-c", MARLX, *flags.split()]
     with open(tmp_path / "err", "w") as errors, running(command, stderr=errors) as process:
         while not (out / "checkpoint.pt").exists() or not read_checkpoint(out)["frames"]:
             assert process.poll() is None, (tmp_path / "err").read_text()
             time.sleep(0.5)
         children = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-        assert process.wait() == 130
+        assert process.wait(timeout=300) == 130
         assert_gone(children)
     assert "Traceback" not in (tmp_path / "err").read_text()
 
@@ -132,7 +139,7 @@ def test_ctrl_c_leaves_no_process_and_a_run_that_plays_and_resumes(tmp_path, cap
     main(f"train apex --out {out} --resume --frames {frames + 400} --actors 1".split())
     rows = read_metrics(out)
     assert rows["frames"] == sorted(set(rows["frames"])) and rows["frames"][-1] == frames + 400
-    assert rows["trained_frames"][-1] == 2 * (frames + 400)
+    assert rows["trained_frames"][-1] == 2 * (frames + 400) // 32 * 32  # whole minibatches
 
 
 HEAD = """

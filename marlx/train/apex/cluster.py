@@ -13,7 +13,6 @@ from unittest.mock import patch
 
 import ray
 from ray._private import node, ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
 from marlx.train.errors import Refusal
 
@@ -45,7 +44,7 @@ def connected(address: str, *, cpus: int) -> Iterator[Callable[..., Any]]:
     """
 
     def start(cls: type, *arguments: Any, cpus: int) -> Any:
-        handle = ray.remote(cls).options(num_cpus=cpus, **_ACTOR_OPTIONS).remote(*arguments)
+        handle: Any = ray.remote(cls).options(num_cpus=cpus, **_ACTOR_OPTIONS).remote(*arguments)
         if is_callers:  # else the shutdown ends it
             stack.callback(ray.kill, handle)
         return handle
@@ -78,11 +77,13 @@ def _local(cpus: int) -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # else Ray leaves one in the home directory
     }
+    native: Any = ray._raylet  # its stubs are incomplete
+    forget_token = native.AuthenticationTokenLoader.instance().reset_cache
     with ExitStack() as stack:
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.callback(forget_token)
         stack.enter_context(patch.dict(os.environ, environment))
         stack.callback(ray.shutdown, wait_for_processes=True)
-        AuthenticationTokenLoader.instance().reset_cache()
+        forget_token()
         # Ray has no switch for this process. It runs even without dashboard and usage reports,
         # and asks the metadata servers of three clouds where it is.
         with patch.object(node.Node, "start_api_server"):

@@ -1,6 +1,5 @@
 """n-step returns over a stream of batches."""
 
-import torch
 from tensordict import TensorDictBase
 from torchrl.data import MultiStep
 
@@ -25,7 +24,7 @@ class NStepReturns:
 
     def push(self, batch: TensorDictBase) -> TensorDictBase:
         """The transitions that `batch` completes. It needs at least `n_steps` steps."""
-        steps = torch.cat([*self._waiting, batch], -1)  # type: ignore[list-item]
+        steps = TensorDictBase.cat([*self._waiting, batch], -1)
         whole = steps.shape[-1] - (self._multi_step.n_steps - 1)
         self._waiting = [steps[:, whole:]] if whole < steps.shape[-1] else []
         return self._transitions(steps)[:, :whole]
