@@ -41,7 +41,7 @@ EXPERIMENTS = {
         3,
         mappo.Config(
             **_SHARED,
-            frames=66_000,
+            frames=48_000,
             epochs=45,
             minibatch_frames=400,
             entropy_coeff=0.0,
@@ -53,7 +53,7 @@ EXPERIMENTS = {
     "masac": Experiment(
         masac,
         4,
-        masac.Config(**_SHARED, frames=24_000, updates=1000, minibatch_frames=128, lr=1e-3),
+        masac.Config(**_SHARED, frames=30_000, updates=1000, minibatch_frames=128, lr=1e-3),
     ),
 }
 
