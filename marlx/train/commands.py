@@ -174,7 +174,7 @@ def _read_task(out: Path) -> Task:
     if not (out / CHECKPOINT_FILE).exists():
         raise Refusal(f"{out} holds no checkpoint: {CHECKPOINT_FILE} is missing")
     try:
-        settings = json.loads(path.read_text())
+        settings = json.loads(path.read_bytes())
         task = Task(**{field.name: settings[field.name] for field in dataclasses.fields(Task)})
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal(f"{path} is damaged: {error!r}") from error

@@ -50,7 +50,7 @@ class Metrics:
 
 def read_metrics(out: Path) -> dict[str, list[float]]:
     """The columns of a run's metrics."""
-    with open(out / METRICS_FILE, newline="") as file:
+    with open(out / METRICS_FILE, newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     return {name: [float(row[name] or "nan") for row in rows] for name in (rows[0] if rows else ())}
 

@@ -77,6 +77,14 @@ def test_a_run_can_be_resumed_and_evaluated(flags, capsys):
     assert re.match(r"return: mean -?\d+\.\d+, ", figures)
 
 
+def test_files_saved_by_a_windows_editor_still_resume():
+    train("mappo --out .")
+    for path in (Path("metrics.csv"), Path("config.json")):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    main(["train", "mappo", "--out", ".", "--resume", "--frames", "9"])
+    assert column(Path(), "frames") == [0, 8, 16]
+
+
 def test_eval_plays_the_checkpoints_weights(capsys):
     train("mappo --out . --env pettingzoo/simple_tag --env-arg max_cycles=20")
     main(["eval", ".", "--seed", "4", "--episodes", "1"])
