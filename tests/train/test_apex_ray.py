@@ -182,6 +182,7 @@ def test_it_joins_a_cluster_and_leaves_it_running(tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize(("listening", "reason"), [(False, "refused"), (True, "no answer in 2 s")])
 def test_an_address_without_ray_gets_one_line(listening, reason, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("marlx.train.apex.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)  # without one, Ray does not even try
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listening:
