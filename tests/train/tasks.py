@@ -69,7 +69,7 @@ class Recall(EnvBase):
 
 def column(out, name):
     """One column of a run's metrics."""
-    with open(out / "metrics.csv") as file:
+    with open(out / "metrics.csv", encoding="utf-8-sig") as file:
         return [float(row[name]) for row in csv.DictReader(file)]
 
 
