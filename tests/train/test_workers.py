@@ -24,19 +24,26 @@ from tests.train.tasks import column, small
 make_env = partial(Games, Skirmish)
 
 
-def test_workers_collect_and_evaluate_what_one_process_does():
+@pytest.fixture
+def children():
+    """The processes that this test has started. Other tests' fixtures keep some of their own."""
+    others = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - others
+
+
+def test_workers_collect_and_evaluate_what_one_process_does(children):
     policy = make_policy(make_env(1), model="lstm", hidden=8)
     results = []
     for workers in (0, 2):
         with closing(start_envs(make_env, 4, seed=3, workers=workers)) as env:
-            assert len(multiprocessing.active_children()) == workers
+            assert len(children()) == workers
             returns = episode_returns(policy, prepared_for(policy, env))
             env.set_seed(5)
             collector = make_collector(env, policy, steps=7)
             collector.exploration_type = ExplorationType.DETERMINISTIC
             batches = [collector.next().reshape(4, 7).exclude("collector") for _ in range(2)]
         results.append((returns, torch.cat(batches, 1).to_dict()))
-    assert not multiprocessing.active_children()
+    assert not children()
 
     serial, parallel = results
     torch.testing.assert_close(parallel, serial, rtol=0, atol=0)
@@ -48,27 +55,27 @@ def test_workers_collect_and_evaluate_what_one_process_does():
 
 
 @pytest.mark.slow
-def test_a_dead_worker_is_an_error_and_no_hang():
+def test_a_dead_worker_is_an_error_and_no_hang(children):
     with (
         pytest.raises((RuntimeError, BrokenPipeError), match=r"worker 0|pipe"),
         closing(start_envs(make_env, 2, seed=0, workers=1)) as env,
     ):
         step = env.rand_action(env.reset())
-        (worker,) = multiprocessing.active_children()
+        (worker,) = children()
         worker.kill()
         env.step(step)
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
 @pytest.mark.slow
-def test_workers_do_not_change_a_run(tmp_path):
+def test_workers_do_not_change_a_run(tmp_path, children):
     policies = []
     for workers in (0, 2):
         recipe, _, config = small("qmix", model="lstm", workers=workers, eval_episodes=3)
         policies.append(recipe.train(make_env, tmp_path / str(workers), config).state_dict())
     torch.testing.assert_close(*policies)
     assert column(tmp_path / "0", "eval_return") == column(tmp_path / "2", "eval_return")
-    assert not multiprocessing.active_children()
+    assert not children()
 
 
 @pytest.mark.slow
