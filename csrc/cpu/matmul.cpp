@@ -160,9 +160,17 @@ template <class T, class S>
 void multiply_dots(Output<T> c, Strided<T> a, Strided<S> b, Extent extent, bool is_cold) {
   constexpr Index kBlockSize = kBlockBytes / sizeof(T);
   const auto [rows, columns, depth] = extent;
-  const Index block_depth = equal_parts(depth, kBlockSize / kDotColumns, kLanes<T>);
-  const Index block_width = smaller(kBlockSize / block_depth / kDotColumns * kDotColumns, columns);
   const Index strips = ceil_div(rows, kDotRows);
+  // A single strip uses b only once, so it has no block to keep in L1 and no arithmetic to hide a
+  // fetch. Long rows of b are then quickest left whole, and to the hardware. Longer sums than
+  // these would lose accuracy.
+  constexpr Index kMostStreamedDepth = 8192, kLeastStreamBytes = 3072;
+  const Index most_depth = strips == 1 ? kMostStreamedDepth : kBlockSize / kDotColumns;
+  const Index block_depth = equal_parts(depth, most_depth, kLanes<T>);
+  const Index fitting = larger(kBlockSize / block_depth / kDotColumns, 1) * kDotColumns;
+  const Index block_width = smaller(fitting, columns);
+  const bool looks_ahead =
+      is_cold && (strips > 1 || block_depth * Index{sizeof(S)} < kLeastStreamBytes);
   for (Index k = 0; k < depth; k += block_depth, c.addend = c.rows) {
     const Index part = smaller(block_depth, depth - k);
     for (Index n = 0; n < columns; n += block_width) {
@@ -170,7 +178,7 @@ void multiply_dots(Output<T> c, Strided<T> a, Strided<S> b, Extent extent, bool 
       // Past the last column come the next depth's first ones, or the next weight set's.
       const bool wraps = n + width == columns && k + part < depth;
       const Index next_k = wraps ? k + part : k, next_n = wraps ? 0 : n + block_width;
-      Lookahead ahead(is_cold ? Region::of(b, next_k, next_n, part, width) : Region());
+      Lookahead ahead(looks_ahead ? Region::of(b, next_k, next_n, part, width) : Region());
       ahead.spread_over(strips * ceil_div(part, kDotTurnDepth<T>) * ceil_div(width, kDotColumns));
       for_each_height<kDotRows>(
           rows, strips, [&](auto count, Index first, Index end) MARLX_INLINE_LAMBDA {
