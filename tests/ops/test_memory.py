@@ -47,8 +47,9 @@ def in_use(objects):
 
 def test_a_leaked_tensor_would_show():
     before, _ = in_use([])
-    leaked = torch.empty(100_000)
-    assert in_use([])[0] - before > leaked.nbytes / 2
+    # Not by their data, which newer versions of torch do not take from malloc.
+    leaked = [torch.empty(1) for _ in range(2_000)]
+    assert in_use([])[0] - before > 100 * len(leaked)
 
 
 class Head(nn.Linear):
