@@ -109,7 +109,7 @@ def results_and_gradients(function, tensors, dtype, grads):
     return [*outputs, *torch.autograd.grad(ys, wanted, gs, materialize_grads=True)]
 
 
-def assert_matches(ours, oracle, tensors):
+def assert_matches(ours, oracle, tensors, slack=0):
     """Both map `tensors` to a list. Compares those, and the gradients that `tensors` ask for."""
     dtype, grads = tensors[0].dtype, []
     found = results_and_gradients(ours, tensors, dtype, grads)
@@ -120,7 +120,13 @@ def assert_matches(ours, oracle, tensors):
         else results_and_gradients(oracle, tensors, torch.float64, grads)
     )
     for index, triple in enumerate(zip(found, torchs, exact, strict=True)):
-        assert_as_accurate(*triple, name=f"result {index}")
+        assert_as_accurate(*triple, name=f"result {index}", slack=slack)
+
+
+def rounding_of_sum(dtype, terms):
+    """What half precision adds to a sum of terms near 1. In a tiny layer such a sum may cancel,
+    and then how torch's error compares with ours is luck."""
+    return torch.finfo(dtype).eps * terms**0.5 if dtype.itemsize == 2 else 0
 
 
 def draw_tensor(draw, shape, device, dtype=torch.float64, scale=1.0):

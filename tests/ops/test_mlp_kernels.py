@@ -1,6 +1,7 @@
 """The MLP kernels' numbers. test_cpu_targets.py repeats this file on every instruction set."""
 
 from itertools import pairwise
+from math import prod
 
 import pytest
 import torch
@@ -11,7 +12,14 @@ from torch import nn
 import marlx.functional as MF
 from marlx import _ops
 from tests.accuracy import assert_as_accurate
-from tests.oracles import ACTIVATIONS, assert_matches, draw_tensor, fused_layers, looped_mlp
+from tests.oracles import (
+    ACTIVATIONS,
+    assert_matches,
+    draw_tensor,
+    fused_layers,
+    looped_mlp,
+    rounding_of_sum,
+)
 
 
 def random_network(sets, sizes, device, dtype=torch.float32):
@@ -238,7 +246,7 @@ def test_any_shape_stride_and_team(device, set_threads, data):
         y = looped_mlp(x.where(real_in.view(x_agents, -1), 0), layers(p), agents, sets)
         return [y.where(real_out if active is None else real_out & active[..., None], 0)]
 
-    assert_matches(ours, oracle, tensors)
+    assert_matches(ours, oracle, tensors, rounding_of_sum(dtype, prod(batch) * agents))
     if dtype == torch.float64:
         assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import marlx.functional as MF
 from marlx import _ops
-from tests.oracles import assert_matches, draw_tensor, looped_rnn
+from tests.oracles import assert_matches, draw_tensor, looped_rnn, rounding_of_sum
 
 each_cell = pytest.mark.parametrize("cell", [_ops.LSTM, _ops.GRU], ids=lambda cell: cell.name)
 
@@ -176,7 +176,7 @@ def test_any_shape_stride_and_team(device, set_threads, cell, data):
             cell, x.where(real, 0), rest[4:] or None, rest[:4], agents, resets, active, stored, sets
         )
 
-    assert_matches(ours, oracle, tensors)
+    assert_matches(ours, oracle, tensors, rounding_of_sum(dtype, rows * steps * agents))
     if dtype == torch.float64:
         assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
 
