@@ -19,11 +19,6 @@ constexpr Index kInPlaceRows = 2 * kTileRows, kInPlaceBytes = 32768, kLeastInPla
 // Rounding to pairs repays from this many rows and this depth.
 constexpr Index kLeastForPairs = 8;
 
-// The size of as few, about equal, parts of at most `most` as cover `size`.
-MARLX_INLINE Index equal_parts(Index size, Index most, Index multiple = 1) {
-  return size <= most ? size : round_up(ceil_div(size, ceil_div(size, most)), multiple);
-}
-
 template <class T, class E>
 void multiply_panels(const Output<T>& c, Strided<E> a, const Panels<E>& b, Extent extent,
                      Lookahead& ahead) {

@@ -33,6 +33,11 @@ struct Rows {
   MARLX_INLINE Strided<std::remove_const_t<T>> strided() const { return {data, stride, 1}; }
 };
 
+// The size of as few, about equal, parts of at most `most` as cover `size`.
+MARLX_INLINE Index equal_parts(Index size, Index most, Index multiple = 1) {
+  return size <= most ? size : round_up(ceil_div(size, ceil_div(size, most)), multiple);
+}
+
 // An odd number of cache lines per row spreads each column over all of the cache's sets.
 template <class T>
 MARLX_INLINE Index padded(Index width) {

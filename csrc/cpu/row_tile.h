@@ -146,8 +146,7 @@ class RowTile {
 
 // The height of as few, about equal, tiles of at most `most_rows` as cover `rows`.
 MARLX_INLINE Index equal_tile_rows(Index rows, Index most_rows) {
-  const Index equal = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
-  return smaller(equal, smaller(rows, most_rows));
+  return smaller(equal_parts(rows, most_rows, kTileRows), most_rows);
 }
 
 // Calls body(tile) for about equal tiles of at most `most_rows` that cover the run.
