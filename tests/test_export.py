@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import marlx
+from tests.exports import assert_plain_aten, assert_same_in_onnx
 from tests.team_oracle import torch_mlp
 
 
@@ -41,17 +38,6 @@ POLICIES = {
 }
 ANY_BATCH = {0: torch.export.Dim.DYNAMIC}
 
-RUN_ONNX = """
-import pathlib, sys
-import numpy, onnxruntime
-folder = pathlib.Path(sys.argv[1])
-for path in folder.glob("*.onnx"):
-    session = onnxruntime.InferenceSession(path)
-    (y,) = session.run(None, {session.get_inputs()[0].name: numpy.load(folder / "x.npy")})
-    numpy.save(path.with_suffix(".npy"), y)
-assert "marlx" not in sys.modules
-"""
-
 
 def export(policy, x, strict=False):
     shapes = torch.export.ShapesCollection()
@@ -65,22 +51,14 @@ def test_exports_as_plain_aten_operators(device, name, strict):
     policy = POLICIES[name]().to(device).eval()
     keys = list(policy.state_dict())
     program = export(policy, torch.randn(7, 3, 4, device=device), strict)
-    targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
-    assert {getattr(t, "namespace", t.__module__) for t in targets} <= {"aten", "_operator"}
+    assert_plain_aten(program)
     x = torch.randn(11, 3, 4, device=device)
     assert_close(program.module()(x), policy(x))
     assert list(policy.state_dict()) == keys
 
 
 def test_onnx_gives_the_same_actions_without_marlx(tmp_path):
-    policies = {
-        name: POLICIES[name]().eval() for name in ("mixed MLP", "stack", "drop-in", "one agent")
-    }
+    policies = [POLICIES[name]().eval() for name in ("mixed MLP", "stack", "drop-in", "one agent")]
     x = torch.randn(11, 3, 4)
-    np.save(tmp_path / "x.npy", x.numpy())
-    for name, policy in policies.items():
-        program = export(policy, torch.randn(7, 3, 4))
-        torch.onnx.export(program, f=tmp_path / f"{name}.onnx", verbose=False)
-    subprocess.run([sys.executable, "-c", RUN_ONNX, tmp_path], check=True)
-    for name, policy in policies.items():
-        assert_close(torch.from_numpy(np.load(tmp_path / f"{name}.npy")), policy(x))
+    cases = [(export(policy, torch.randn(7, 3, 4)), x, policy(x)) for policy in policies]
+    assert_same_in_onnx(cases, tmp_path)

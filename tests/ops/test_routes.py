@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -18,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import marlx.functional as MF
 from marlx import _ops
 from marlx._ops import extension, routing
+from tests.exports import assert_plain_aten
 from tests.oracles import assert_matches, looped_mlp, looped_rnn
+from tests.team_oracle import in_threads
 
 
 class Mlp:
@@ -161,6 +162,7 @@ def test_compiled_graphs_of_another_build_are_not_reused(monkeypatch):
 
     cache_hits()
     assert cache_hits() == 1
+    # The cache is on disk, so it knows any number that an earlier run has used.
     monkeypatch.setattr(extension, "BUILD", time.time_ns() % 2**31)
     assert cache_hits() == 0
 
@@ -284,7 +286,7 @@ def test_export_holds_only_aten(family, tensors, strict):
             return family.ours(*tensors)
 
     program = torch.export.export(Model(), tuple(tensors), strict=strict)
-    assert not any("marlx" in str(node.target) for node in program.graph.nodes)
+    assert_plain_aten(program)
     check(program.module(), family.oracle, tensors)
 
 
@@ -372,15 +374,7 @@ def large_call(device="cpu"):
 
 def test_python_threads(device):
     call = large_call(device)
-    expected, results = call(), []
-    threads = [
-        threading.Thread(target=lambda: results.extend(call() for _ in range(20))) for _ in range(3)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert len(results) == 60
+    expected, results = call(), in_threads(lambda _: call(), range(60))
     assert all(torch.equal(result, expected) for result in results)
 
 

@@ -1,28 +1,15 @@
 """Recurrent and convolutional policies leave marlx through torch.export and ONNX."""
 
-import subprocess
-import sys
-
-import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 import marlx
+from tests.exports import assert_plain_aten, assert_same_in_onnx
 
 A, H = 3, 6
-RUN_ONNX = """
-import pathlib, sys
-import numpy, onnxruntime
-for path in pathlib.Path(sys.argv[1]).glob("*.onnx"):
-    session = onnxruntime.InferenceSession(path)
-    inputs = numpy.load(path.with_suffix(".in.npz")).values()
-    outputs = session.run(None, {slot.name: x for slot, x in zip(session.get_inputs(), inputs)})
-    numpy.savez(path.with_suffix(".out.npz"), *outputs)
-assert "marlx" not in sys.modules
-"""
 
 
 def mixed_lstm(rows):
@@ -83,20 +70,9 @@ def export(case, strict=False):
 @pytest.mark.parametrize("case", [mixed_lstm, joint_gru, shared_convnet, pixel_policy])
 def test_exports_as_plain_aten_operators(case, strict):
     program, inputs, expected = export(case, strict)
-    targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
-    assert {getattr(t, "namespace", t.__module__) for t in targets} <= {"aten", "_operator"}
+    assert_plain_aten(program)
     assert_close(program.module()(inputs), expected)
 
 
 def test_onnx_gives_the_same_actions_without_marlx(tmp_path):
-    pytest.importorskip("onnxruntime")
-    expected = {}
-    for case in (mixed_lstm, one_agent, pixel_policy):
-        name = case.__name__
-        program, inputs, expected[name] = export(case)
-        torch.onnx.export(program, f=tmp_path / f"{name}.onnx", verbose=False)
-        np.savez(tmp_path / f"{name}.in.npz", *(x.numpy() for x in tree_leaves(inputs)))
-    subprocess.run([sys.executable, "-c", RUN_ONNX, tmp_path], check=True)
-    for name, outputs in expected.items():
-        got = [torch.from_numpy(y) for y in np.load(tmp_path / f"{name}.out.npz").values()]
-        assert_close(got, tree_leaves(outputs))
+    assert_same_in_onnx([export(case) for case in (mixed_lstm, one_agent, pixel_policy)], tmp_path)
