@@ -11,6 +11,12 @@ from torch.nn import functional as F
 from marlx import _ops
 from tests.oracles import looped_rnn
 
+MODES = [(False, False), (False, True), (True, False), (True, True)]  # centralized, shared
+
+
+def draw(device, *shape):
+    return torch.randn(shape, device=device, dtype=torch.float64)
+
 
 def torch_mlp(sizes, activation_class=nn.Tanh):
     layers = []
@@ -84,13 +90,25 @@ def assert_same_gradients(team, y, agents, expected):
     assert_same_agents(team, agents)
 
 
+def assert_same_higher_derivatives(team, agents, looped, x):
+    """Compares forward-mode derivatives, and then takes a step on a gradient penalty."""
+
+    def penalty(function):
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(function(leaf).square().sum(), leaf, create_graph=True)[0]
+
+    tangent = torch.randn_like(x)
+    torch.testing.assert_close(*(torch.func.jvp(f, (x,), (tangent,)) for f in (team, looped)))
+    assert_same_gradients(team, penalty(team), agents, penalty(looped))
+
+
 def in_threads(module, inputs):
     """Calls `module` on each of `inputs` from threads that take turns as often as they can."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
         with ThreadPoolExecutor(4) as pool:
-            return torch.stack(list(pool.map(module, inputs)))
+            return list(pool.map(module, inputs))
     finally:
         sys.setswitchinterval(interval)
 

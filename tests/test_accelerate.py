@@ -11,9 +11,9 @@ from torchrl.objectives import DDPGLoss, SoftUpdate
 
 import marlx
 from marlx import _ops
+from tests.team_oracle import MODES
 
 A, I, O = 3, 5, 2  # noqa: E741
-MODES = [(False, False), (False, True), (True, False), (True, True)]
 
 
 class Residual(nn.Module):
@@ -130,7 +130,8 @@ def test_reaches_the_networks_inside_a_loss():
 def test_what_is_left_alone_is_explained():
     model, x = nn.Sequential(OwnForward()), torch.randn(4, A, I)
     assert type(marlx.accelerate(model)[0]) is OwnForward
-    assert all("has a forward of its own" in entry.reason for entry in marlx.explain(model, x))
+    reasons = [entry.reason for entry in marlx.explain(model, x)]
+    assert reasons and all("has a forward of its own" in reason for reason in reasons)
     assert type(marlx.accelerate(OwnNames())) is OwnNames
 
 

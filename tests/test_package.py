@@ -30,15 +30,20 @@ def test_the_extension_links_neither_torch_nor_cuda():
     assert not [name for name in needed if name.startswith(("libtorch", "libc10", "libcuda"))]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_importing_loads_no_torchrl_and_no_second_thread_pool(tmp_path):
     script = """
 import sys, marlx
-print([name for name in ("torchrl", "tensordict", "torch._dynamo") if name in sys.modules])
-print(len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}))
+assert not {"torchrl", "tensordict", "torch._dynamo"} & set(sys.modules)
+if sys.platform == "linux":
+    pools = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
+    assert len(pools) == 1, pools
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert output.split() == ["[]", "1"]
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_an_adapter_is_imported_when_it_is_asked_for():
+    assert marlx.torchrl.__name__ == "marlx.torchrl"
+    assert not hasattr(marlx, "nothing")
 
 
 def test_a_checkout_without_a_build_says_what_to_do():

@@ -34,12 +34,12 @@ class Compiled(NamedTuple):
         return "\n".join(finding.reason for finding in self.findings)
 
 
-def recording(program, graphs, options=EAGER, **settings):
+def recording(program, graphs, **settings):
     """`torch.compile` with the backend; each rewritten graph is appended to `graphs`."""
 
     def record(graph_module, inputs):
         graphs.append(graph_module.graph)
-        return backend(graph_module, inputs, options=options)
+        return backend(graph_module, inputs, options=EAGER)
 
     return torch.compile(program, backend=record, **settings)
 

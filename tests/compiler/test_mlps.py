@@ -207,10 +207,8 @@ def test_a_loop_over_unlike_networks_is_a_call_each(odd, device):
             ys[0].mul_(2)
         return torch.stack(ys), ys[0] if odd == "reused" else x.cos()
 
-    assert check(program, *tensors(device, (B, IN)), parameters=list(nets.parameters())).mlps == [
-        2,
-        2,
-    ]
+    compiled = check(program, *tensors(device, (B, IN)), parameters=list(nets.parameters()))
+    assert compiled.mlps == [2, 2]
 
 
 def test_a_deep_network_takes_several_calls(device):

@@ -138,10 +138,8 @@ def test_dropout_draws_the_same_masks(randomness, device):
     def one(x, w):
         return F.linear(F.dropout(F.linear(x, w).tanh(), 0.5), w).relu()
 
-    assert check(torch.vmap(one, randomness=randomness), *tensors(device, CUBE, CUBE)).mlps == [
-        1,
-        1,
-    ]
+    compiled = check(torch.vmap(one, randomness=randomness), *tensors(device, CUBE, CUBE))
+    assert compiled.mlps == [1, 1]
 
 
 def _no_grad_step(y, w, b):

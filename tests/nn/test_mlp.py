@@ -1,8 +1,6 @@
 import copy
 import math
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,11 +12,12 @@ from torch.func import functional_call
 from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 
-import marlx
 from marlx.nn import MLP, Linear
 from tests.team_oracle import (
     assert_same_agents,
     assert_same_gradients,
+    assert_same_higher_derivatives,
+    draw,
     in_threads,
     kernel_calls,
     loop,
@@ -54,12 +53,9 @@ def pair(device, in_sizes, out_sizes, hidden=(8, 6), activation_class=nn.Tanh, *
     return team, [by_set[number] for number in team.weight_sets]
 
 
-def draw(device, *shape):
-    return torch.randn(shape, device=device, dtype=torch.float64)
-
-
 @given(data=st.data())
 def test_every_combination_of_team_features_matches_a_loop(device, data):
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
     sets = data.draw(st.sampled_from([[0], [0, 1, 2], [0, 0, 0], [1, 0, 1, 2, 0]]))
     sizes = st.lists(st.integers(1, 19), min_size=3, max_size=3) | st.just([18] * 3)
     in_by_set, out_by_set = data.draw(sizes), data.draw(sizes)
@@ -249,21 +245,16 @@ def test_compiles_once_as_one_graph(device, activation_class, options):
 
 def test_higher_order_and_forward_derivatives(device):
     team, agents = pair(device, [4] * 3, [2] * 3)
-    x, tangent = draw(device, 7, 3, 4), draw(device, 7, 3, 4)
-
-    def penalty(function):
-        leaf = x.clone().requires_grad_()
-        return torch.autograd.grad(function(leaf).square().sum(), leaf, create_graph=True)[0]
+    x = draw(device, 7, 3, 4)
 
     def looped(x):
         return loop(agents, x)
 
-    assert_close(torch.func.jvp(team, (x,), (tangent,)), torch.func.jvp(looped, (x,), (tangent,)))
     parameters = dict(team.named_parameters())
     grads = torch.func.grad(lambda p: functional_call(team, p, x).sum())(parameters)
     expected = torch.autograd.grad(looped(x).sum(), [agent[0].weight for agent in agents])
     assert_close(grads["layers.0.weight"], torch.stack(expected))
-    assert_same_gradients(team, penalty(team), agents, penalty(looped))
+    assert_same_higher_derivatives(team, agents, looped, x)
 
 
 @pytest.mark.parametrize("share_params", [False, True])
@@ -279,7 +270,7 @@ def test_autocast_gives_what_torchs_layers_give(device, share_params, activation
 def test_threads_can_share_a_module(device, activation_class):
     team, agents = pair(device, [4] * 3, [2] * 3, activation_class=activation_class)
     inputs = draw(device, 40, 7, 3, 4)
-    assert_close(in_threads(team, inputs), loop(agents, inputs))
+    assert_close(in_threads(team, inputs), list(loop(agents, inputs)))
 
 
 @pytest.mark.parametrize("activation_class", [nn.Tanh, Swish])
@@ -340,10 +331,3 @@ def test_bad_arguments_are_named(options, error, message):
 def test_bad_inputs_are_named(centralized, x, active, error, message):
     with pytest.raises(error, match=message):
         MLP(3, 4, 2, (8,), centralized=centralized)(x, active)
-
-
-def test_importing_marlx_leaves_torchrl_for_later():
-    code = "import marlx, sys; assert not {'torchrl', 'tensordict'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-    assert marlx.torchrl.__name__ == "marlx.torchrl"
-    assert not hasattr(marlx, "nothing")

@@ -1,6 +1,6 @@
 import copy
 import pickle
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +11,16 @@ from torch import nn
 import marlx.nn
 from marlx import _ops
 from tests.accuracy import assert_as_accurate
-from tests.team_oracle import as_tuple, assert_same_values_and_gradients, loop_over_time
+from tests.team_oracle import (
+    MODES,
+    as_tuple,
+    assert_same_values_and_gradients,
+    draw,
+    in_threads,
+    loop_over_time,
+)
 
 A, I, H = 3, 5, 6  # noqa: E741
-MODES = [(False, False), (False, True), (True, False), (True, True)]
 
 
 @pytest.fixture(params=[marlx.nn.LSTM, marlx.nn.GRU], ids=["lstm", "gru"], scope="module")
@@ -29,7 +35,7 @@ def make(kind, device):
 
 @pytest.fixture
 def randn(device):
-    return lambda *shape: torch.randn(shape, device=device, dtype=torch.float64)
+    return partial(draw, device)
 
 
 def random_state(team, *batch, agents=A):
@@ -64,6 +70,7 @@ def test_every_combination_of_options_matches_torch(kind, device, data):
     def choose(*options):
         return data.draw(st.sampled_from(options))
 
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
     sizes, rows, steps = choose(I, [2, 5, 3]), choose(1, 3, 17), choose(1, 5)
     team = kind(
         *(A, sizes, choose(1, 7, 20), choose(1, 3), choose(True, False)),
@@ -232,8 +239,7 @@ def test_copies_compute_the_same(make, randn):
 
 def test_threads_share_one_module(make, randn):
     team, inputs = make(A, I, H, 2), randn(16, 2, 9, A, I).unbind()
-    with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(team, inputs)), [team(x) for x in inputs])
+    torch.testing.assert_close(in_threads(team, inputs), [team(x) for x in inputs])
 
 
 @pytest.mark.parametrize(("centralized", "shared"), MODES)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,15 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 import marlx
-from tests.team_oracle import assert_same_gradients, kernel_calls, loop, torch_mlp
+from tests.team_oracle import (
+    assert_same_gradients,
+    assert_same_higher_derivatives,
+    draw,
+    in_threads,
+    kernel_calls,
+    loop,
+    torch_mlp,
+)
 
 
 def critic():
@@ -195,10 +204,6 @@ def build(name, device, **dims):
     return marlx.stack(members, **dims), members
 
 
-def draw(device, *shape):
-    return torch.randn(shape, device=device, dtype=torch.float64)
-
-
 @pytest.mark.parametrize("name", MEMBERS)
 def test_training_and_evaluation_match_the_loop(device, name):
     stack, members = build(name, device)
@@ -328,6 +333,19 @@ def test_swapped_parameters_count_also_under_vmap(device, name):
     grads = torch.func.grad(lambda p: functional_call(stack, p, x).sum())(others)
     assert_close(tuple(grads.values()), torch.autograd.grad(other(x).sum(), list(others.values())))
     assert_close(stack(x), expected[0])
+
+
+@pytest.mark.parametrize("name", ["mlp", "own class", "functional"])
+def test_higher_order_and_forward_derivatives(device, name):
+    stack, members = build(name, device)
+    assert_same_higher_derivatives(stack, members, partial(loop, members), draw(device, 7, 3, 4))
+
+
+@pytest.mark.parametrize("name", ["critic", "own class", "recurrent", "branching"])
+def test_threads_can_share_a_module(device, name):
+    stack, members = build(name, device)
+    inputs = draw(device, 16, 7, 3, 4)
+    assert_close(in_threads(stack, inputs), [loop(members, x) for x in inputs])
 
 
 @pytest.mark.parametrize("name", ["linear", "critic", "own class", "convolutional"])

@@ -102,7 +102,12 @@ def in_any_team():
     expected = results_at(1)
     found = [results_at(64), results_at(3)]
     nested = []
-    body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: nested.append(results()))
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def body(_):
+        nested.append(own := [])  # ctypes swallows an exception, which then leaves this empty
+        own.extend(results())
+
     ctypes.CDLL("libgomp.so.1").GOMP_parallel(body, None, 2, 0)
     assert_all_alike(expected, found)
     assert_all_alike(expected, nested)

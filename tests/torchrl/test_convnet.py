@@ -14,10 +14,9 @@ from torchrl.modules.models.utils import SquashDims
 
 import marlx
 from marlx.torchrl import MultiAgentConvNet, MultiAgentLSTMModule, _convolutions
-from tests.team_oracle import assert_same_values_and_gradients
+from tests.team_oracle import MODES, assert_same_values_and_gradients, in_threads
 
 A, C = 3, 2
-MODES = [(False, False), (False, True), (True, False), (True, True)]
 SMALL = {"in_features": C, "num_cells": [4, 5], "kernel_sizes": 3, "strides": [2, 1], "paddings": 1}
 
 
@@ -49,6 +48,10 @@ def arrangement(request, monkeypatch):
         monkeypatch.setattr(_convolutions, "_PIECE_BYTES", 500)
 
 
+def without_tf32():
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # enabled defaults to False
+
+
 def assert_same(ours, theirs, x):
     x.requires_grad_()
     results = []
@@ -73,7 +76,7 @@ def test_every_arrangement_matches_torchrl(pair, images, arrangement, centralize
 def test_float32_at_a_size_that_is_split(device, centralized, shared):
     net = MultiAgentConvNet(A, centralized, shared, in_features=C, num_cells=[32, 8], device=device)
     x = torch.randn(48, A, C, 60, 60, device=device)
-    with torch.no_grad(), torch.backends.cudnn.flags(allow_tf32=False):
+    with torch.no_grad(), without_tf32():
         seen = [x.flatten(1, 2)] * A if centralized else x.unbind(1)
         expected = [net.agent(a).double()(seen[a][::12].double()) for a in range(A)]
         torch.testing.assert_close(net(x)[::12], torch.stack(expected, 1).float())
@@ -111,10 +114,10 @@ def test_the_signature_and_the_state_dict_are_torchrls(pair):
     ours, theirs = pair()
     assert inspect.signature(type(ours)) == inspect.signature(type(theirs))
     assert isinstance(ours, type(theirs))
-    ours.reset_parameters()
-    theirs.load_state_dict(ours.state_dict())
-    ours.load_state_dict(theirs.state_dict())
-    torch.testing.assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()))
+    for source, target in ((ours, theirs), (theirs, ours)):
+        source.reset_parameters()
+        target.load_state_dict(source.state_dict())
+        torch.testing.assert_close(dict(ours.named_parameters()), dict(theirs.named_parameters()))
 
 
 @pytest.mark.parametrize(("centralized", "shared"), MODES)
@@ -165,6 +168,13 @@ def test_a_hook_on_an_inner_layer_fires(pair, images, layer):
     assert_same(*nets, images(2))
 
 
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("activation_class", [nn.ELU, nn.PReLU])
+def test_threads_can_share_a_module(pair, images, shared, activation_class):
+    (ours, theirs), inputs = pair(False, shared, activation_class=activation_class), images(16, 2)
+    torch.testing.assert_close(in_threads(ours, inputs), list(theirs(inputs)))
+
+
 def ensemble(net, stacked, x, in_dim=None):
     def member(weights, x):
         with weights.to_module(net):
@@ -187,6 +197,7 @@ def test_channels_last_is_right_where_sizes_of_one_blur_the_layout(device, data)
     def choose(*options):
         return data.draw(st.sampled_from(options))
 
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
     channels, side, dtype = choose(1, 2), choose(3, 6), choose(torch.float32, torch.float64)
     modes = (choose(1, 3), choose(False, True), choose(False, True))
     options = {"num_cells": [choose(1, 4), choose(1, 3)], "kernel_sizes": [3, choose(1, (1, 2))]}
@@ -199,7 +210,7 @@ def test_channels_last_is_right_where_sizes_of_one_blur_the_layout(device, data)
     )
     leaves = [leaf.requires_grad_() for leaf in (x, *stacked.values(True, True))]
     outputs, members = [], choose(None, 0)
-    with pytest.MonkeyPatch.context() as patch, torch.backends.cudnn.flags(allow_tf32=False):
+    with pytest.MonkeyPatch.context() as patch, without_tf32():
         patch.setattr(_convolutions, "_repays_channels_last", lambda *_: True)
         patch.setattr(_convolutions, "_PER_AGENT_BYTES", choose(1, 10**6))
         patch.setattr(_convolutions, "_PIECE_BYTES", choose(1, 10**6))

@@ -13,8 +13,13 @@ from torchrl import modules
 
 import marlx
 from marlx.torchrl import MultiAgentMLP
-from marlx.torchrl._net import FusedNet
-from tests.team_oracle import assert_same_gradients, in_threads, kernel_calls, loop
+from tests.team_oracle import (
+    assert_same_gradients,
+    assert_same_higher_derivatives,
+    in_threads,
+    kernel_calls,
+    loop,
+)
 
 
 @pytest.fixture(params=["own", "shared", "centralized", "centralized shared"])
@@ -286,7 +291,7 @@ def test_faulty_state_dicts_name_the_weight(mode):
 @pytest.mark.parametrize("activation_class", [nn.Tanh, nn.PReLU])
 def test_threads_can_share_a_module(mode, activation_class):
     net, inputs = build(activation_class=activation_class, **mode), draw(mode, 24, 7, 3, 18)
-    assert_close(in_threads(net, inputs), looped(net, inputs))
+    assert_close(in_threads(net, inputs), list(looped(net, inputs)))
 
 
 @pytest.mark.parametrize("hooked", [False, True])
@@ -301,18 +306,9 @@ def test_autocast_gives_what_linear_gives(mode, hooked):
 
 
 def test_higher_order_and_forward_derivatives(mode):
-    net, x, tangent = build(**mode), draw(mode), draw(mode)
+    net = build(**mode)
     agents = agents_of(net)
-
-    def reference(x):
-        return looped(net, x, agents)
-
-    def penalty(function):
-        leaf = x.clone().requires_grad_()
-        return torch.autograd.grad(function(leaf).square().sum(), leaf, create_graph=True)[0]
-
-    assert_close(torch.func.jvp(net, (x,), (tangent,)), torch.func.jvp(reference, (x,), (tangent,)))
-    assert_same_gradients(net, penalty(net), agents, penalty(reference))
+    assert_same_higher_derivatives(net, agents, lambda x: looped(net, x, agents), draw(mode))
 
 
 @pytest.mark.parametrize("path", ["_empty_net", "_empty_net.1", "_empty_net.2"])
@@ -370,8 +366,7 @@ def test_exports_after_a_loss_has_locked_its_parameters(share_params, strict):
 def test_an_instance_of_torchrls_class_converts_in_place(mode, storage):
     net, x = build(modules.MultiAgentMLP, **mode, **storage), draw(mode)
     expected, parameters = net(x), set(net.parameters())
-    net.__class__ = type("Converted", (FusedNet, modules.MultiAgentMLP), {})
-    net._adopt()
+    marlx.accelerate(net)
     assert_close(net(x), expected)
     assert set(net.parameters()) == parameters and kernel_calls(net, x) == [("mlp", 3)]
 

@@ -1,19 +1,24 @@
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from torchrl.modules import (
+    GRUModule,
+    LSTMModule,
+    ProbabilisticActor,
+    TanhNormal,
+    set_recurrent_mode,
+)
 from torchrl.objectives import SACLoss
 from torchrl.objectives.value import GAE
 
 import marlx.nn
 from marlx import _ops
 from marlx.torchrl import MultiAgentGRUModule, MultiAgentLSTMModule
-from tests.team_oracle import assert_same_values_and_gradients, loop_over_time
+from tests.team_oracle import MODES, assert_same_values_and_gradients, loop_over_time
 
 A, I, H, L = 3, 5, 6, 2  # noqa: E741
 X, Y = ("agents", "x"), ("agents", "y")
-MODES = [(False, False), (False, True), (True, False), (True, True)]
 
 
 @pytest.fixture(params=[MultiAgentLSTMModule, MultiAgentGRUModule], ids=["lstm", "gru"])
@@ -186,9 +191,6 @@ def test_gae_runs_a_recurrent_critic_fused(make, device, joint, stored):
 
 
 def test_sac_trains_recurrent_critics_with_dropout(make, device):
-    from tensordict.nn import NormalParamExtractor
-    from torchrl.modules import ProbabilisticActor, TanhNormal
-
     action, moments = ("agents", "action"), [("agents", "loc"), ("agents", "scale")]
     body = TensorDictSequential(
         make(dropout=0.5),
