@@ -6,6 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+# The `marlx` command. A shell's background job ignores SIGINT, and its children would inherit that.
+INTERRUPTIBLE_MARLX = (
+    sys.executable,
+    "-c",
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "from marlx.train.cli import main; main()",
+)
+
 
 def run_in_child(script, **environment):
     """Runs source text, or a function of a test module, in a new interpreter."""

@@ -18,6 +18,7 @@ from marlx.train.checkpoint import read_checkpoint
 from marlx.train.cli import main
 from marlx.train.metrics import read_metrics
 from marlx.train.run import Run
+from tests.children import INTERRUPTIBLE_MARLX
 from tests.train.combination import Combination
 
 pytestmark = pytest.mark.slow
@@ -25,13 +26,6 @@ ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")  # Ray brings its own copy
 
 ROOT = Path(__file__).parents[2]
-# A shell's background job ignores SIGINT, and its children would inherit that.
-MARLX = """
-import signal
-from marlx.train.cli import main
-signal.signal(signal.SIGINT, signal.default_int_handler)
-main()
-"""
 SMALL = "--actors 2 --shards 1 --n-envs 4 --steps 10 --hidden 16 --minibatch-frames 32"
 SMALL += " --warmup-frames 40 --eval-episodes 2 --eval-frames 400 --training-intensity 2"
 
@@ -122,7 +116,7 @@ def test_a_killed_actor_and_a_killed_shard_are_replaced(tmp_path, monkeypatch):
 def test_ctrl_c_leaves_no_process_and_a_run_that_plays_and_resumes(tmp_path, capsys):
     out = tmp_path / "run"
     flags = f"train apex {SMALL} --frames 100000000 --out {out}"
-    command = [sys.executable, "-c", MARLX, *flags.split()]
+    command = [*INTERRUPTIBLE_MARLX, *flags.split()]
     with open(tmp_path / "err", "w") as errors, running(command, stderr=errors) as process:
         while not (out / "checkpoint.pt").exists() or not read_checkpoint(out)["frames"]:
             assert process.poll() is None, (tmp_path / "err").read_text()

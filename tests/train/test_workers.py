@@ -2,7 +2,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import closing
 from functools import partial
@@ -18,6 +17,7 @@ from marlx.train.evaluation import episode_returns
 from marlx.train.games import Games
 from marlx.train.networks import make_policy, prepared_for
 from marlx.train.workers import start_envs
+from tests.children import INTERRUPTIBLE_MARLX
 from tests.train.skirmish import Skirmish
 from tests.train.tasks import column, small
 
@@ -80,7 +80,7 @@ def test_workers_do_not_change_a_run(tmp_path, children):
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_a_checkpoint_and_no_process(tmp_path):
-    command = [sys.executable, "-m", "marlx", "train", "iql", "--out", str(tmp_path)]
+    command = [*INTERRUPTIBLE_MARLX, "train", "iql", "--out", str(tmp_path)]
     flags = "--env pettingzoo/simple_spread --workers 1 --n-envs 2 --steps 25 --updates 1"
     flags += " --eval-episodes 1 --eval-frames 0"
     with subprocess.Popen(
