@@ -19,6 +19,8 @@ IDLE_POLLS = 100
 # A race ends after this long, once it has run the least number of rounds.
 RACE_SECONDS, RACE_ROUNDS = 1.5, 3
 PLAINLY_SLOWER = 2
+# One disturbed round must not remove the fastest peer.
+ROUNDS_TO_LEAVE = 2
 BURST = 1_000_000  # Iterations of the FMA loop: about 2 ms.
 PEAK_CALLS = 20
 
@@ -67,8 +69,9 @@ def race(
             samples[name].append(seconds)
         if round_ + 1 >= RACE_ROUNDS and time.perf_counter() > deadline:
             break
-        limit = PLAINLY_SLOWER * min((max(samples[name]) for name in peers), default=0)
-        names = [name for name in names if name not in peers or min(samples[name]) <= limit]
+        if round_ + 1 >= ROUNDS_TO_LEAVE:
+            limit = PLAINLY_SLOWER * min((max(samples[name]) for name in peers), default=0)
+            names = [name for name in names if name not in peers or min(samples[name]) <= limit]
     return samples
 
 

@@ -105,12 +105,11 @@ def test_the_draws_follow_the_seed_and_cover_the_ranges():
 
 def test_a_race_drops_only_the_plainly_slower_peers(monkeypatch):
     monkeypatch.setattr("benchmarks.timing._seconds_per_call", lambda call, *_: call())
-    seconds = {"ours": 9.0, "fast": 1.0, "close": 1.9, "slow": 2.1}
-    calls = {name: lambda value=value: value for name, value in seconds.items()}
-    samples = race(
-        calls, {"fast", "close", "slow"}, 3, settings_of(torch.device("cpu"), "float32", 1)
-    )
-    assert samples == {"ours": [9] * 3, "fast": [1] * 3, "close": [1.9] * 3, "slow": [2.1]}
+    peers = {"fast": [1] * 3, "close": [1.9] * 3, "slow": [2.1] * 3, "disturbed": [5, 0.8, 0.8]}
+    seconds = {"ours": [9] * 3} | peers
+    calls = {name: iter(rounds).__next__ for name, rounds in seconds.items()}
+    samples = race(calls, peers, 3, settings_of(torch.device("cpu"), "float32", 1))
+    assert samples == seconds | {"slow": [2.1] * 2}
 
 
 def test_the_report_takes_the_fastest_peer_and_puts_the_worst_first():
