@@ -11,7 +11,7 @@ from benchmarks.case import Role, Settings
 
 Wrap = Callable[[Any], Any]
 
-inductor: Wrap = partial(torch.compile, fullgraph=True, dynamic=False)
+inductor: Callable[..., Any] = partial(torch.compile, fullgraph=True, dynamic=False)
 
 
 def unchanged(model: Any) -> Any:

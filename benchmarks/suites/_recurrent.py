@@ -39,6 +39,8 @@ def cases(cell: Cell, shape: Shape, settings: Settings) -> Iterator[Case]:
             reference=problem.reference_without_resets
         ),
     ]
+    if settings.is_half:
+        graphable.append(entry("transposed", Role.PEER, lambda p: peers.baddbmm(p).transposed()))
     entries = networks.with_graphs(graphable, settings)
     if benchmarl_runs_on(settings):
         entries.append(entry("benchmarl", Role.PEER, peers.benchmarl))

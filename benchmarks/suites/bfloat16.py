@@ -34,5 +34,6 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
             job.marlx_entry("autocast", Role.OURS, shape, mixed),
             job.marlx_entry("float32", Role.OTHER, shape, settings),
             problem.entry("torch", Role.PEER, job.torch),
+            problem.entry("baddbmm", Role.PEER, job.baddbmm),  # Its backward pass is the faster.
         ]
         yield from networks.both_passes(entries, settings, problem.flops, f"{job.name}:")

@@ -4,12 +4,10 @@ import random
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-
 from benchmarks import networks
 from benchmarks.case import Case, Role, Settings
 from benchmarks.networks import Network
-from benchmarks.problems.backends import jax_runs_on
+from benchmarks.problems.backends import inductor, jax_runs_on
 from benchmarks.problems.layout import agents_first, right_factors
 from benchmarks.problems.mlp import Problem, Shape, baddbmm, drop_in, marlx_nn, torchrl_mlp
 from benchmarks.suites import log_uniform
@@ -33,9 +31,7 @@ def random_shape(generator: random.Random) -> Shape:
 
 def _inductor(problem: Problem) -> Network:
     mode = "reduce-overhead" if problem.settings.device.type == "cuda" else None
-    return baddbmm(problem).wrapped(
-        partial(torch.compile, fullgraph=True, dynamic=False, mode=mode)
-    )
+    return baddbmm(problem).wrapped(partial(inductor, mode=mode))
 
 
 def _jax(problem: Problem) -> Network:
@@ -49,6 +45,8 @@ def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     problem = Problem(shape, settings)
     entry = problem.entry
     graphable = [entry("marlx.nn", Role.OURS, marlx_nn), entry("baddbmm", Role.PEER, baddbmm)]
+    if settings.is_half:
+        graphable.append(entry("transposed", Role.PEER, lambda p: baddbmm(p).transposed()))
     entries = [
         *networks.with_graphs(graphable, settings),
         entry("marlx.torchrl", Role.OURS, drop_in),
