@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks import machine, options, picture, suites
-from benchmarks.case import DTYPES, Settings, settings_of
-from benchmarks.harness import Result, measure
+from benchmarks.case import DTYPES, Case, Settings, settings_of
+from benchmarks.harness import Result, WrongResult, measure
 from benchmarks.options import positive
 from benchmarks.plot import save_plot
 from benchmarks.report import result_table, summary_table
@@ -45,6 +45,8 @@ def _run_suites(argv: Sequence[str]) -> None:
     machine.prepare(args.cpu_target, argv)
     settings = settings_of(args.device, args.dtype, args.threads, args.tf32)
     torch.set_num_threads(settings.threads)
+    _check_names(parser, args, _cases(shapes, settings, args.seed))
+    options.make_out(parser, args.out)
 
     peak = fma_peak(settings)
     machine.allow_tf32(settings.tf32)
@@ -62,7 +64,6 @@ def _run_suites(argv: Sequence[str]) -> None:
     title += f"; float32 peak {peak / 1e9:,.0f} GFLOP/s, from {source}"
     print(f"\n{summary_table(summaries)}\n\n{title}")
 
-    args.out.mkdir(parents=True, exist_ok=True)
     record = {
         "machine": title,
         "arguments": vars(args),
@@ -103,22 +104,43 @@ def _shapes(name: str, args: argparse.Namespace) -> list[Any]:
     return suite.SHAPES
 
 
-def _results(
-    shapes: dict[str, list[Any]], settings: Settings, args: argparse.Namespace
-) -> Iterator[Result]:
-    unmet = {*(args.peers or ()), *(args.tasks or ())}
-    met = set()
+def _cases(
+    shapes: dict[str, list[Any]], settings: Settings, seed: int
+) -> Iterator[tuple[str, str, Case]]:
+    """Each with its suite and its shape."""
     for name in shapes:
         for shape in shapes[name]:
             torch.compiler.reset()  # Or each shape would first fail the guards of those before.
-            torch.manual_seed(args.seed)
+            torch.manual_seed(seed)
             for case in suites.load(name).cases(shape, settings):
-                met |= {case.task, *(contender.name for contender in case.contenders)}
-                if args.tasks is None or case.task in args.tasks:
-                    measured = measure(case, settings, args.rounds, args.peers)
-                    yield Result(name, "x".join(map(str, shape)), case.task, case.flops, measured)
-    if unmet := unmet - met:
-        raise SystemExit(f"No peer or task is named {sorted(unmet)}; there are {sorted(met)}")
+                yield name, "x".join(map(str, shape)), case
+
+
+def _check_names(
+    parser: argparse.ArgumentParser,
+    args: argparse.Namespace,
+    cases: Iterator[tuple[str, str, Case]],
+) -> None:
+    """Goes through all cases, so a suite that refuses its shapes or settings also says so now."""
+    known: dict[str, set[str]] = {"peers": set(), "tasks": set()}
+    for _, _, case in cases:
+        known["peers"].update(contender.name for contender in case.contenders)
+        known["tasks"].add(case.task)
+    for option, names in known.items():
+        if unknown := set(getattr(args, option) or ()) - names:
+            parser.error(f"--{option}: expected some of {sorted(names)}, got {sorted(unknown)}")
+
+
+def _results(
+    shapes: dict[str, list[Any]], settings: Settings, args: argparse.Namespace
+) -> Iterator[Result]:
+    for suite, shape, case in _cases(shapes, settings, args.seed):
+        if args.tasks is None or case.task in args.tasks:
+            try:
+                measured = measure(case, settings, args.rounds, args.peers)
+            except WrongResult as error:
+                raise SystemExit(f"Wrong result in {suite} {shape} {case.task}: {error}") from None
+            yield Result(suite, shape, case.task, case.flops, measured)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,10 @@ import torch
 from matplotlib.figure import Figure
 
 import marlx
+from benchmarks.options import make_out, positive
 from marlx.train import envs, mappo, masac
 from marlx.train.checkpoint import CHECKPOINT_FILE, check_continues, read_checkpoint
+from marlx.train.errors import Refusal
 from marlx.train.metrics import read_metrics
 
 NETS = ("marlx", "torchrl")
@@ -149,18 +151,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"), metavar="DIR")
     parser.add_argument("--recipes", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--batches", type=int, metavar="N", help="default: each recipe's own")
+    parser.add_argument("--seeds", type=positive, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--batches", type=positive, metavar="N", help="default: each recipe's own")
     args = parser.parse_args(argv)
-    if args.seeds < 1 or (args.batches is not None and args.batches < 1):
-        parser.error("--seeds and --batches must be at least 1")
+    make_out(parser, args.out)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
 
     results = {}
     for name in args.recipes:
         config = EXPERIMENTS[name].config
         frames = args.batches * config.n_envs * config.steps if args.batches else config.frames
-        results[name] = measure(name, args.seeds, args.out, frames)
+        try:
+            results[name] = measure(name, args.seeds, args.out, frames)
+        except Refusal as error:
+            parser.error(str(error))
     report: dict[str, Any] = {"marlx": marlx.info(), "torch": torch.__version__}
     for name, curves in results.items():
         summary = summarise(curves)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,12 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="JSON")
     parser.add_argument("--to", type=Path, default="docs/speed.png", help="a .png or an .svg")
     args = parser.parse_args(argv)
-    results = [result for path in args.runs for result in json.loads(path.read_text())["results"]]
+    results = []
+    for path in args.runs:
+        try:
+            results += json.loads(path.read_text())["results"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"expected the JSON file of a run of suites, got {path} ({error!r})")
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, suite in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
         chosen = [r for r in results if (r["suite"], r["task"]) == (suite, TASK)]
@@ -38,6 +44,8 @@ def main(argv: Sequence[str]) -> None:
             parser.error(f"expected {TASK} results of the {suite} suite, got none")
         _draw(axes, chosen, *PANELS[suite])
     markers = {str(dots.get_label()): dots for axes in figure.axes for dots in axes.collections}
+    if not markers:
+        parser.error(f"expected results of some of the peers {list(PEERS)}, got none")
     figure.legend(
         markers.values(), markers, loc="outside upper center", ncols=len(markers), frameon=False
     )
@@ -45,17 +53,20 @@ def main(argv: Sequence[str]) -> None:
         "The peer's time over marlx's, forward and backward. Right of the line, marlx is faster.",
         fontsize=10,
     )
-    figure.savefig(args.to, dpi=150)
+    try:
+        figure.savefig(args.to, dpi=150)
+    except (OSError, ValueError) as error:
+        parser.error(f"--to: expected a picture's path, got {args.to} ({error})")
     print(f"Wrote {args.to}")
 
 
 def _draw(axes: Axes, results: Sequence[dict[str, Any]], title: str, label: str) -> None:
     seconds = [{m["name"]: m["seconds"] for m in result["measurements"]} for result in results]
-    peers = [peer for peer in PEERS if peer in seconds[0]]
+    peers = [peer for peer in PEERS if any(peer in times for times in seconds)]
     for index, peer in enumerate(peers):
         name, marker, colour = PEERS[peer]
         offset = 0.13 * (index - (len(peers) - 1) / 2)  # Or equal ratios would hide each other.
-        ratios = [times[peer] / times[OURS] for times in seconds]
+        ratios = [times.get(peer, math.nan) / times[OURS] for times in seconds]
         rows = [row + offset for row in range(len(ratios))]
         axes.scatter(ratios, rows, s=30, color=colour, marker=marker, label=name, zorder=3)
     for row in range(0, len(results), 2):

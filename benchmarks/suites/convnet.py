@@ -83,5 +83,8 @@ def _cases(shape: Shape, settings: Settings, shared: bool) -> Iterator[Case]:
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
+    least = 1 + (shape.kernel - 1) * sum(shape.stride**layer for layer in range(LAYERS))
+    if shape.side < least:
+        raise SystemExit(f"The convnet suite needs a side of at least {least}, got {shape}.")
     yield from _cases(shape, settings, shared=False)
     yield from _cases(shape, settings, shared=True)

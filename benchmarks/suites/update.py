@@ -43,6 +43,8 @@ def _update(loss: LossModule, batch: TensorDict) -> Callable[[], Tensors]:
 
 
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
+    if settings.autocast:
+        raise SystemExit("The update suite does not run under autocast: give another --dtype.")
     problem = losses.Problem(shape, settings, Sharing.CENTRALIZED)
     yield Case("masac", problem.contenders(losses.sac, _update), needs_grad=True)
     yield Case("mappo", problem.contenders(losses.ppo, _update), needs_grad=True)

@@ -31,7 +31,11 @@ def main(argv: Sequence[str]) -> None:
     if not draws:
         parser.error(f"none of the {args.random} cases passes the filters")
     machine.prepare(args.cpu_target, ["sweep", *argv])
-    (_fill_cache if args.fill_cache else _sweep)(draws, args)
+    if args.fill_cache:
+        _fill_cache(draws, args)
+    else:
+        options.make_out(parser, args.out)
+        _sweep(draws, args)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,7 +81,6 @@ def _fill_cache(draws: Sequence[Draw], args: argparse.Namespace) -> None:
 def _sweep(draws: Sequence[Draw], args: argparse.Namespace) -> None:
     title, start = machine.describe(args.device), time.perf_counter()
     print(title, flush=True)
-    args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / f"sweep-{args.seed}.json"
     outcomes: list[report.Outcome] = []
     wrong: list[str] = []

@@ -12,20 +12,23 @@ import torch
 
 from benchmarks import suites
 from benchmarks.__main__ import main
-from benchmarks.case import Case, Contender, Role, Run, Settings
+from benchmarks.case import Case, Contender, Role, Run, Settings, settings_of
 from benchmarks.cores import own_core
 from benchmarks.harness import Measurement, Result, WrongResult, check, measure
 from benchmarks.memory import peak_bytes
 from benchmarks.summary import summarize
-
-# These take seconds to compile.
-COMPILED = {"inductor", "backend"}
+from benchmarks.sweep.contenders import COMPILED
 
 
 @pytest.fixture
-def settings(device):
-    torch.backends.cudnn.allow_tf32 = False
+def settings(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return Settings(device, torch.float32, torch.get_num_threads())
+
+
+@pytest.fixture
+def avx2_processor(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
 
 
 @pytest.mark.parametrize(
@@ -53,6 +56,15 @@ def test_every_contender_agrees_with_the_reference(suite, shape, settings):
                 with torch.set_grad_enabled(case.needs_grad):
                     error, _ = check(name, prepare(), settings)
                 assert error < (0.1 if suite == "bfloat16" else 1e-4)
+
+
+@pytest.mark.parametrize("suite", ["mlp", "gru"])
+def test_half_precision_meets_torch_in_both_layouts(suite, device):
+    module, half = suites.load(suite), settings_of(device, "bfloat16", 1)
+    _, case = module.cases(type(module.SHAPES[0])(3, 5, 4, 7, 9), half)
+    prepares = {name: prepare for name, role, prepare in case.contenders if role is Role.PEER}
+    for name in ("baddbmm", "transposed"):
+        assert check(name, prepares[name](), half)[0] < 0.1
 
 
 @pytest.mark.parametrize("suite", suites.names())
@@ -87,12 +99,27 @@ def test_a_run_writes_its_figures_and_a_plot(tmp_path, capsys):
         ("sweep --random 5 --only 5", "expected cases from 0 to 4"),
         ("sweep --interface compile --eager", "passes the filters"),
         ("mlp --tf32", "--tf32 needs --device cuda"),
+        ("mlp --device gpu", "--device: expected one of"),
+        ("sweep --device cuda:99", "--device: expected one of"),
+        (f"sweep --seed {2**64}", "--seed: expected a number that fits"),
+        ("sweep --cpu-target avx512", "expected a target that this processor has"),
+        ("mlp --shapes 2x3x4x8x2 --peers forward", "--peers: expected some of"),
+        ("mlp --shapes 2x3x4x8x2 --tasks baddbmm", "--tasks: expected some of"),
+        (f"mlp --shapes 2x3x4x8x2 --out {os.devnull}", "--out: expected a directory"),
+        (f"sweep --random 1 --out {os.devnull}", "--out: expected a directory"),
+        ("mlp update --shapes 2x3x4x8x2 --dtype autocast", "does not run under autocast"),
+        ("convnet --shapes 2x1x3x28x4x5x2", "a side of at least 29"),
+        ("picture missing.json", "expected the JSON file"),
+        (f"picture {os.devnull}", "expected the JSON file"),
     ],
 )
-def test_bad_arguments_are_named(arguments, message, capsys):
-    with pytest.raises(SystemExit):
+@pytest.mark.usefixtures("avx2_processor")
+def test_bad_arguments_are_named_before_anything_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit) as stop:
         main(arguments.split())
-    assert message in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert message in f"{printed.err} {stop.value}"
+    assert not printed.out
 
 
 @pytest.mark.parametrize(
@@ -104,6 +131,12 @@ def test_a_wrong_result_stops_the_run(wrong, settings):
     case = Case("forward", [Contender("sloppy", Role.PEER, lambda: run)], needs_grad=False)
     with pytest.raises(WrongResult, match="sloppy: result 0"):
         measure(case, settings, rounds=1)
+
+
+def test_the_command_names_the_case_with_a_wrong_result(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.harness.TOLERANCES", {torch.float32: 0})
+    with pytest.raises(SystemExit, match=r"mlp 2x3x4x8x2 forward: marlx\.nn: result 0"):
+        main(f"mlp --shapes 2x3x4x8x2 --peers --out {tmp_path}".split())
 
 
 def test_a_contender_runs_on_its_own_thread_count(settings):
@@ -122,7 +155,9 @@ def test_a_contender_runs_on_its_own_thread_count(settings):
     assert torch.get_num_threads() == settings.threads
 
 
-@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="needs Linux, 2 cores")
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux, 2 cores"
+)
 def test_the_caller_has_its_own_core_for_a_while():
     cores, done = os.sched_getaffinity(0), threading.Event()
     other = threading.Thread(target=done.wait, daemon=True)
@@ -143,6 +178,7 @@ def test_a_gradient_through_a_kink_may_be_off_in_a_few_places_only(settings):
             check("wrong", Run(lambda wrong=wrong: [wrong], [expected], kinked_from), settings)
 
 
+@pytest.mark.usefixtures("avx2_processor")
 def test_a_forced_target_reaches_both_sides_of_a_fresh_process(monkeypatch):
     monkeypatch.delenv("MARLX_CPU_TARGET", raising=False)
     run = Mock(return_value=Mock(returncode=3))
@@ -166,6 +202,9 @@ def test_the_picture_needs_both_suites(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(f"picture {tmp_path}/mlp.json --to {tmp_path}/speed.svg".split())
     assert "results of the lstm suite" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(f"picture {tmp_path}/mlp.json {tmp_path}/lstm.json --to {tmp_path}/a.doc".split())
+    assert "--to: expected" in capsys.readouterr().err
 
 
 def test_peak_memory_counts_what_is_alive_at_once(device):
