@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from benchmarks.case import Run, Settings
+from benchmarks.options import positive
 from benchmarks.timing import interleaved
 from marlx.train.evaluation import episode_returns
 from marlx.train.games import Games, game_named
@@ -56,10 +57,10 @@ def _bare(processes: int, steps: int, work: int) -> list[Tensor]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.workers", description=__doc__)
-    flag = partial(parser.add_argument, type=int, metavar="N")
+    flag = partial(parser.add_argument, type=positive, metavar="N")
     flag("--episodes", default=8, help="in one evaluation; default: %(default)s")
     flag("--steps", default=10, help="in one episode; default: %(default)s")
-    flag("--work", default=500_000, help="additions in one step; default: %(default)s")
+    flag("--work", type=int, default=500_000, help="additions in one step; default: %(default)s")
     flag("--rounds", default=5, help="default: %(default)s")
     args = parser.parse_args(argv)
     logging.getLogger("torchrl").setLevel(logging.WARNING)
@@ -75,9 +76,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         expected, *others = (call() for call in calls.values())
         for returns in others:
             torch.testing.assert_close(returns, expected)
-        runs = {name: Run(call, expected) for name, call in calls.items()}
         steps = args.episodes * args.steps
-        runs |= {f"{n} bare": Run(partial(_bare, n, steps, args.work), []) for n in (1, 2)}
+        calls |= {f"{n} bare": partial(_bare, n, steps, args.work) for n in (1, 2)}
+        # The processes that a pinned caller starts would all inherit its one core.
+        runs = {
+            name: Run(call, [], caller_computes=name == "0 workers") for name, call in calls.items()
+        }
         settings = Settings(torch.device("cpu"), torch.float32, torch.get_num_threads())
         samples = interleaved(runs, args.rounds, settings)
 
