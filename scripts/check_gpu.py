@@ -67,11 +67,12 @@ def build_jobs(architecture: str, wheels: Path | None) -> list[Job]:
 def test_jobs() -> list[Job]:
     on_cuda = [*PYTEST, "-k", "cuda", *(["-n", "4"] if find_spec("xdist") else [])]
     kernels = ["tests/cuda/test_device.py", "tests/ops"]
-    # Training needs VMAS.
-    others = [f"--ignore=tests/{name}" for name in ("cuda", "ops", "train")]
+    # These need VMAS and PettingZoo, and a file that fails to import stops all the others.
+    training = ("train", "benchmarks/test_learning.py")
+    others = [f"--ignore=tests/{name}" for name in ("cuda", "ops", *training)]
     return [
         Job("kernel-tests", [*on_cuda, *kernels], ("hypothesis",)),
-        Job("other-tests", [*on_cuda, *others], ("hypothesis", "torchrl")),
+        Job("other-tests", [*on_cuda, *others], ("hypothesis", "matplotlib", "torchrl")),
     ]
 
 
@@ -189,8 +190,13 @@ def main() -> int:
         parser.error(f"STAGE: expected some of {', '.join(STAGES)}, got {sorted(unknown)}")
     if args.wheels and not any(args.wheels.glob("*.whl")):
         parser.error(f"--wheels: expected a directory with .whl files, got {args.wheels}")
+    if args.seconds is not None and not args.seconds > 0:
+        parser.error(f"--seconds: expected a positive number, got {args.seconds:g}")
     out = args.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out: expected a directory, got {out} ({error.strerror})")
 
     jobs = {
         "build": build_jobs(args.architecture, args.wheels and args.wheels.resolve()),
