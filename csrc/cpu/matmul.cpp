@@ -247,7 +247,8 @@ void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent
   };
   if (method.threads == 1) return multiply_part(0, 0, extent.rows, extent.columns);
   // Parts of a weight gradient's rows, or of a tile's panels, have their cache lines to themselves.
-  const bool by_rows = a.column != 1;
+  // A wide gradient is cut like a tile, so that each thread packs only its share of b.
+  const bool by_rows = a.column != 1 && extent.columns <= 2 * extent.rows;
   const Index size = by_rows ? extent.rows : extent.columns;
   const Index unit = by_rows ? kCacheLineBytes / sizeof(T) : kPanelWidth<T>;
   const Index units = ceil_div(size, unit);

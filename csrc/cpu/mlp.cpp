@@ -10,7 +10,8 @@ namespace {
 // Tiles are tall enough to repay a pass over the weights, while the few that are live at once
 // still fit a 512 KiB L2 cache.
 constexpr Index kTileBytes = 96 * 1024, kLeastTileRows = 16 * kTileRows;
-// Rows of x and y this wide are used where they lie: x, unless so many outputs would read it.
+// Rows of x, y and dx this wide are used where they lie. Many outputs read x more quickly from a
+// copy, as long as that stays in the L2 cache.
 constexpr Index kLeastInPlaceWidth = 64, kMostInPlaceOutputs = 128;
 // Weights that serve this many tiles are packed once, up to this size. Others are packed per tile.
 constexpr Index kLeastPackedTiles = 3, kMostPackedBytes = 2 << 20;
@@ -39,7 +40,12 @@ class Worker {
     // Forward's scratch is gone before the gradients come, so it can spare a short run the split.
     if (is_forward && 2 * split.longest_run() <= 3 * tile_rows) tile_rows = RowTile::kMostRows;
     tile_rows = equal_tile_rows(split.longest_run(), tile_rows);
-    input = as_rows(arena.take_rows<T>(tile_rows, in).data, in);
+    const bool copy_repays = problem.layers[0].out > kMostInPlaceOutputs &&
+                             tile_rows * in * Index{sizeof(T)} <= kCachedBytes;
+    x_stride = copy_repays ? 0 : stride_in_place(problem.x, team.input_mask, in);
+    dx_stride = stride_in_place(problem.dx, team.input_mask, in);
+    const bool copies = !x_stride || (problem.dx.data && !dx_stride);
+    input = as_rows(arena.take_rows<T>(copies ? tile_rows : 0, in).data, in);
     outputs[0] = take_tile(arena, true);
     outputs[1] = take_tile(arena, problem.depth > 1);
     for (int l = 0; l < problem.depth; ++l) {
@@ -59,6 +65,11 @@ class Worker {
       packed[l] = arena.take<T>(size);
       room -= size;
     }
+  }
+
+  Index stride_in_place(const Batch& batch, const Batch& mask, Index width) const {
+    return width < kLeastInPlaceWidth ? 0
+                                      : RowTile::stride_in_place(team, problem.dtype, batch, mask);
   }
 
   Extent extent(int l, Index rows) const {
@@ -95,16 +106,13 @@ class Worker {
 
   void through_weight(const Output<T>& to, Rows<T> from, const RowTile& tile, int l) const {
     Method how = method;
-    how.left_is_cold = is_forward && l == 0 && from.data != input.data;
+    how.left_is_cold = is_forward && l == 0 && x_stride;
     multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), how);
   }
 
   Rows<T> read_input(const RowTile& tile) const {
-    const Layer& layer = problem.layers[0];
-    if (layer.in >= kLeastInPlaceWidth && layer.out <= kMostInPlaceOutputs) {
-      if (const auto rows = tile.in_place<T>(problem.x, team.input_mask); rows.data) return rows;
-    }
-    tile.gather(input, problem.x, team.input_mask, 0, layer.in);
+    if (x_stride) return tile.in_place<T>(problem.x, x_stride);
+    tile.gather(input, problem.x, team.input_mask, 0, problem.layers[0].in);
     return input;
   }
 
@@ -124,6 +132,7 @@ class Worker {
   T* packed[kMaxLayers] = {};
   SetVector<T> biases[kMaxLayers], norm_weights[kMaxLayers], norm_biases[kMaxLayers];
   Index widest = 0, tile_rows;
+  Index x_stride, dx_stride;  // zero unless used in place
   Rows<T> input;
   T* outputs[2];
 };
@@ -143,8 +152,9 @@ class Forward : Worker<T> {
       const int last = problem.depth - 1;
       for (int l = 0; l < last; ++l) values = apply_layer(tile, l, values, output(l));
       const Index width = problem.layers[last].out;
-      const Rows<T> y = tile.in_place<T>(problem.y, team.output_mask);
-      if (y.data && width >= kLeastInPlaceWidth) return void(apply_layer(tile, last, values, y));
+      if (const Index stride = this->stride_in_place(problem.y, team.output_mask, width)) {
+        return void(apply_layer(tile, last, values, tile.in_place<T>(problem.y, stride)));
+      }
       tile.scatter(problem.y, apply_layer(tile, last, values, output(last)), team.output_mask, 0,
                    width);
     });
@@ -221,10 +231,11 @@ class Backward : Worker<T> {
     share.add_product(layer.weight, tile.first == tile.run.begin, grad, below, tile.count,
                       layer.out, layer.in);
 
-    if (l == 0 && problem.dx.data) {
-      this->through_weight({input, {}}, grad, tile, l);
-      tile.scatter(problem.dx, input, team.input_mask, 0, layer.in);
-    }
+    if (l > 0 || !problem.dx.data) return;
+    const Index stride = this->dx_stride;
+    this->through_weight({stride ? tile.in_place<T>(problem.dx, stride) : input, {}}, grad, tile,
+                         l);
+    if (!stride) tile.scatter(problem.dx, input, team.input_mask, 0, layer.in);
   }
 
   // Takes output(l) from the gradient of layer l's output to that of its product.

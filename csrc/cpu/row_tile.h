@@ -53,14 +53,18 @@ class RowTile {
     if (batch.data && batch.feature == 1) prefetch_row(at(batch, i, step), width * bytes_);
   }
 
-  // The rows where they lie, if they need no conversion or mask and are equally far apart.
+  // How far apart the rows of every tile lie. Zero if that varies, or they need a conversion or
+  // mask.
+  static Index stride_in_place(const Team& team, Dtype dtype, const Batch& batch,
+                               const Batch& mask) {
+    if (is_half(dtype) || batch.feature != 1 || mask.data || team.active.data) return 0;
+    if (team.sets == team.agents) return team.rows == 1 ? 1 : batch.row;
+    const bool is_even = team.rows == 1 || batch.row == team.agents * batch.agent;
+    return team.sets == 1 && is_even ? batch.agent : 0;
+  }
   template <class T>
-  Rows<T> in_place(const Batch& batch, const Batch& mask) const {
-    if (is_half(dtype_) || batch.feature != 1 || mask.data || team_.active.data) return {};
-    T* const data = reinterpret_cast<T*>(at(batch, 0, 0));
-    if (run.set_end - run.set_begin == team_.rows) return {data, batch.row};
-    if (team_.sets == 1 && batch.row == team_.agents * batch.agent) return {data, batch.agent};
-    return {};
+  MARLX_INLINE Rows<T> in_place(const Batch& batch, Index stride) const {
+    return {reinterpret_cast<T*>(at(batch, 0, 0)), stride};
   }
 
   // Both put zeros for inactive agents and masked features.

@@ -125,8 +125,11 @@ class Split {
     const bool merges = direction == Direction::kBackward && any_starts_inside_set();
     const Index longest = longest_part();
     const Index in_parts = longest + visit * (ceil_div(longest * sets, total) + merges);
-    // Shared products lose a fifth to their barriers.
-    const double shared = 1.2 * (work.weights - work.serial) / sharers + work.serial;
+    // Shared products lose a fifth to their barriers, unless each takes some 100 microseconds.
+    constexpr double kLongProduct = 8e6;
+    const double rows = smaller(total / sets, 100);
+    const double loss = rows * work.largest >= kLongProduct * sharers ? 1.02 : 1.2;
+    const double shared = loss * (work.weights - work.serial) / sharers + work.serial;
     if ((total + visit * sets) * shared < static_cast<double>(in_parts) * work.weights) {
       parts_ = 1, product_threads_ = threads_;
     }
