@@ -13,6 +13,7 @@ template <class Sum>
 struct TileSums {
   int slices, rows, columns;
 
+  // The padding spreads the rows that a warp writes at once over the banks.
   MARLX_INLINE constexpr int pitch() const { return columns + 8; }
   MARLX_INLINE constexpr int bytes() const { return slices * rows * pitch() * sizeof(Sum); }
   MARLX_DEVICE Sum* at(int slice, int row, int column) const {

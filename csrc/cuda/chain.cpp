@@ -8,6 +8,9 @@
 namespace marlx::cuda {
 namespace {
 
+// Elementwise steps have four quads per thread in flight.
+constexpr Index kValuesPerRoundTrip = 16 * kTileThreads;
+
 struct ChainPlan {
   int lines = 0;
   Crew crew = {};
@@ -30,7 +33,7 @@ bool estimate(ChainPlan& plan, int crew, const Chain& chain, Direction direction
 
     if (step.kind != Step::kProduct) {
       const Index features = step.kind == Step::kGather ? layer.in : layer.out;
-      const Index turns = ceil_div(lines * features, 16 * kTileThreads);
+      const Index turns = ceil_div(lines * features, kValuesPerRoundTrip);
       cost.waiting += ceil_div(turns, crew) * Cost::kRoundTrip;
       most_tiles = larger(most_tiles, smaller(turns, lines));
       continue;

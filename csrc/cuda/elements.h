@@ -11,6 +11,7 @@ MARLX_DEVICE double widen(double x) { return x; }
 MARLX_DEVICE void round_into(float& to, float x) { to = x; }
 MARLX_DEVICE void round_into(double& to, double x) { to = x; }
 
+// `smaller` in 32 bits, which takes half the registers.
 MARLX_DEVICE int least(int a, int b) { return a < b ? a : b; }
 
 template <class T>

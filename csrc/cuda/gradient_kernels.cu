@@ -30,7 +30,8 @@ struct GradientSlices {
     const int in = static_cast<int>(which % across) * tile.columns;
     const Index number = part / job.slices, sets = list.lines.team.sets;
     const Group group = list.lines.group(number / sets, number % sets);
-    const Index per_slice = round_up(ceil_div(group.lines, job.slices), 16);
+    constexpr int kDeepestStep = 16;  // of a warp's product: only the last slice ends within one
+    const Index per_slice = round_up(ceil_div(group.lines, job.slices), kDeepestStep);
     const Index first = smaller(part % job.slices * per_slice, group.lines);
     const int lines = static_cast<int>(smaller(per_slice, group.lines - first));
 

@@ -22,10 +22,13 @@ void Gradients::add_matrix(const Parameter& matrix, const Dense& d_output, Index
       lines.groups() * tile_of(kLargeTile).count(out, in) < call_.limits.multiprocessors &&
       tile_of(kSmallTile).busy_cycles(call_, lines.per_average_group()) <= kShortestSlice;
   const TileKind tile = input.data && !is_small ? cheapest_tile(call_, out, in) : kSmallTile;
-  list_.jobs[list_.count++] = {
-      d_output,        input, static_cast<int>(out),        static_cast<int>(in),
-      matrix.gradient, tile,  tile_of(tile).count(out, in), 1,
-      nullptr,         0};
+  list_.jobs[list_.count++] = {.d_output = d_output,
+                               .input = input,
+                               .out = static_cast<int>(out),
+                               .in = static_cast<int>(in),
+                               .gradient = matrix.gradient,
+                               .tile = tile,
+                               .tiles = tile_of(tile).count(out, in)};
 }
 
 void Gradients::add_vector(const Parameter& vector, const Dense& d_output, Index size) {
@@ -44,7 +47,7 @@ void Gradients::run() {
 
   const Index slots = kWaves * kTileBlocksPerMultiprocessor * call_.limits.multiprocessors;
   const Index per_slice = larger(kShortestSlice, total / slots);
-
+  // Only the device knows the sizes of unequal sets, and one of them may have nearly all the lines.
   const Index most_lines = list_.lines.team.groups ? list_.lines.total() : lines;
 
   Index blocks = 0;

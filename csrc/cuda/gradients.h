@@ -15,9 +15,9 @@ struct GradientJob {
 
   // The plan.
   TileKind tile;
-  Index tiles, slices;  // per group
-  void* partial;        // Sum [groups, slices, out, in], if there are several slices
-  Index end_block;      // the jobs' blocks follow each other
+  Index tiles, slices = 1;  // per group
+  void* partial = nullptr;  // Sum [groups, slices, out, in], if there are several slices
+  Index end_block = 0;      // the jobs' blocks follow each other
 
   MARLX_INLINE Index size() const { return Index{out} * in; }
 };

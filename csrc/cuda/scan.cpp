@@ -97,8 +97,9 @@ class ScanPlanner {
     const Index resident = resident_blocks(plan);
     Index blocks = grid(plan).blocks;
     // Multiprocessors come in groups of up to 18, of which large clusters leave some unused.
-    if (plan.crew.meeting == Crew::kInCluster && plan.crew.size > 2 * resident)
+    if (plan.crew.meeting == Crew::kInCluster && plan.crew.size > 2 * resident) {
       blocks += blocks / 8;
+    }
     return plan.crew.meeting_cycles(phases_) + call_.cycles(blocks, resident, cost);
   }
 
