@@ -26,10 +26,14 @@ class Host:
         self._pool = None
 
     def run(self, function, machine, schedule, *, tf32=False, removed_barrier=":0"):
-        """Calls function() there, and returns the names of the plans that it launched."""
+        """Calls function() there, and returns the names of the plans that it launched.
+
+        With the schedule "never" no thread runs, so that a large case is planned at no cost.
+        """
         limits = (machine.multiprocessors, machine.shared_kib * 1024, *machine[2:])
         file, line = removed_barrier.split(":")
-        settings = (*limits, SCHEDULES.index(schedule), tf32, file.encode(), int(line))
+        order = (*SCHEDULES, "never").index(schedule)
+        settings = (*limits, order, tf32, file.encode(), int(line))
         if self._pool is None:
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(1, context, _load, (self._module,))

@@ -105,3 +105,20 @@ PLANNED = {
     ),
     **_for_each_cell("acting", TINY, {"scan several tiles"}, rows=90, steps=1, hidden=9),
 }
+
+# A real device plans most of those otherwise, and needs larger ones to reach every plan.
+GPU_CASES = {name: planned.case for name, planned in PLANNED.items()} | {
+    "mlp, many rows": Mlp(rows=3001, sizes=(18, 256, 256, 4)),
+    "mlp, wide": Mlp(rows=2, sizes=(64, 2000, 1500, 4)),
+    "lstm, many rows": Rnn(cell="lstm", rows=170, steps=5, hidden=140),
+    "lstm, wide": Rnn(cell="lstm", rows=20, steps=3, hidden=700),
+    "gru, many rows": Rnn(cell="gru", rows=3001, steps=2, hidden=128),
+}
+# For streams, threads and graphs: the kinds of launch that each makes on an H100.
+EACH_LAUNCH = {
+    "mlp, cluster": {"chain cluster"},
+    "mlp, wide": {"chain grid"},
+    "mlp, sliced gradients": {"chain alone", "gradient slices"},
+    "gru, cluster": {"scan cluster"},
+    "lstm, wide": {"scan grid", "scan stepwise"},
+}

@@ -8,21 +8,12 @@ import torch
 
 from tests.conftest import needs_cuda
 from tests.cuda import checks
-from tests.cuda.cases import PRECISIONS, Mlp, Rnn
-from tests.cuda.plan_cases import PLANNED
+from tests.cuda.cases import PRECISIONS
+from tests.cuda.plan_cases import EACH_LAUNCH, GPU_CASES
 
 pytestmark = needs_cuda
 
-# The second kind are large enough to get the other plans from a real device's limits.
-CASES = {name: planned.case for name, planned in PLANNED.items()} | {
-    "mlp, many rows": Mlp(rows=3001, sizes=(18, 256, 256, 4)),
-    "mlp, wide": Mlp(rows=2, sizes=(64, 2000, 1500, 4)),
-    "lstm, wide": Rnn(cell="lstm", rows=20, steps=3, hidden=700),
-    "gru, many rows": Rnn(cell="gru", rows=3001, steps=2, hidden=128),
-}
-each_family = pytest.mark.parametrize(
-    "name", ["mlp, cluster", "mlp, wide", "lstm, cluster", "gru, grid"]
-)
+each_launch = pytest.mark.parametrize("name", EACH_LAUNCH)
 
 
 @pytest.fixture(params=PRECISIONS)
@@ -35,19 +26,19 @@ def precision(request):
 
 
 def on_gpu(name, device="cuda", **options):
-    return replace(CASES[name], device=device, **options)
+    return replace(GPU_CASES[name], device=device, **options)
 
 
 def assert_same(found, expected):
     assert all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", GPU_CASES)
 def test_accuracy(name, precision):
     on_gpu(name, **precision)()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", GPU_CASES)
 def test_bits_repeat(name, precision):
     """Runs little but marlx's kernels, so it is also what compute-sanitizer is given."""
     case = on_gpu(name, **precision)
@@ -67,7 +58,7 @@ def training_step(case):
     return tensors[0].detach(), step
 
 
-@each_family
+@each_launch
 def test_graph_replay_sees_new_input(name):
     x, step = training_step(on_gpu(name))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -81,7 +72,7 @@ def test_graph_replay_sees_new_input(name):
     assert_same(captured, step())
 
 
-@each_family
+@each_launch
 def test_kernels_queue_on_the_current_stream(name):
     x, step = training_step(on_gpu(name))
     expected, values = step(), x.clone()
@@ -95,7 +86,7 @@ def test_kernels_queue_on_the_current_stream(name):
     assert_same(found, expected)
 
 
-@each_family
+@each_launch
 def test_a_new_thread(name):
     _, step = training_step(on_gpu(name))
     with ThreadPoolExecutor(1) as pool:
@@ -103,7 +94,7 @@ def test_a_new_thread(name):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_family
+@each_launch
 def test_a_device_that_is_not_current(name):
     on_gpu(name, "cuda:1")()
     assert torch.cuda.current_device() == 0

@@ -13,7 +13,7 @@ from tests.cuda import checks
 from tests.cuda.cases import PRECISIONS, SHARING, Mlp, Rnn, random_case
 from tests.cuda.host_build import ROOT
 from tests.cuda.host_worker import SCHEDULES, Machine
-from tests.cuda.plan_cases import A100, H100, PLANNED, TINY, TINY_CLUSTER
+from tests.cuda.plan_cases import A100, EACH_LAUNCH, GPU_CASES, H100, PLANNED, TINY, TINY_CLUSTER
 
 MLP = Mlp(rows=13, sizes=(6, 37, 12, 5), norms=(1,))
 LSTM = Rnn(cell="lstm", rows=4, steps=6, hidden=18)
@@ -34,6 +34,18 @@ def test_each_plan_in_each_precision(host, name, precision):
     case, machine, _ = PLANNED[name]
     case = replace(case, **PRECISIONS[precision])
     host.run(case, machine, "shuffled", tf32=case.tf32)
+
+
+def test_the_cases_for_a_gpu_reach_each_plan_on_an_h100(host):
+    reached = {
+        name: host.run(partial(checks.results, case), H100, "never")
+        for name, case in GPU_CASES.items()
+    }
+    for name, plans in EACH_LAUNCH.items():
+        assert plans <= reached[name]
+    # Where a chain's grid would not fit, the planner prefers clusters.
+    wanted = set().union(*(planned.plans for planned in PLANNED.values())) - {"chain stepwise"}
+    assert wanted <= set().union(*reached.values())
 
 
 @each_family

@@ -149,6 +149,7 @@ void run_grid(const Grid& launched, const std::function<void()>& body) {
   require(grid->shared_bytes <= machine.limits.shared_bytes, "shared memory is within the limit");
   require(grid->cluster <= machine.limits.cluster && grid->blocks % grid->cluster == 0,
           "clusters are within the limit and divide the grid");
+  if (machine.schedule == Schedule::kNever) return;
   together = grid->cooperative ? grid->blocks : grid->cluster;
   for (const int turn : in_schedule(grid->blocks / together)) run_together(turn * together, body);
 }

@@ -12,7 +12,8 @@
 
 namespace marlx::cuda::host {
 
-enum class Schedule { kAscending, kDescending, kShuffled };
+// The order in which threads run. With kNever, launches are only checked and noted.
+enum class Schedule { kAscending, kDescending, kShuffled, kNever };
 
 struct Machine {
   Limits limits;
