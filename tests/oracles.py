@@ -43,6 +43,18 @@ def looped_mlp(x, layers, agents, sets=None):
     return torch.stack(outputs, -2)
 
 
+def looped_network(x, parameters, activation, agents):
+    """From each layer's weight and bias in turn, with `activation` after all but the last."""
+    kinds = [activation] * (len(parameters) // 2 - 1) + [nn.Identity()]
+    layers = zip(parameters[::2], parameters[1::2], kinds, strict=True)
+    return looped_mlp(x, [(*layer, None) for layer in layers], agents)
+
+
+def rnn_parameter_shapes(cell, sets, features, hidden):
+    gates = (sets, cell.gates * hidden)
+    return [(*gates, features), (*gates, hidden), gates, gates]
+
+
 def fused_layers(layers):
     return [
         _ops.Layer(

@@ -10,12 +10,11 @@ namespace {
 // A block of b stays in a 32 KiB L1 cache while the rows of a stream past it. AVX-512's panels
 // are so wide that half of that would leave too short a loop over k.
 constexpr Index kBlockBytes = kVectorBytes == 64 ? 32768 : 16384;
-// A cold weight gradient is quicker to update in longer pieces of its rows, although that much of
-// b has to come from the L2 cache.
-constexpr Index kGradientRowBytes = 512, kGradientBlockBytes = 65536;
-// The rows of a stay in a 512 KiB L2 cache for all blocks of the same depth. Pairs are on the
-// stack.
+// Those rows stay in a 512 KiB L2 cache for all blocks of the same depth. Pairs are on the stack.
 constexpr Index kLeftBytes = 192 * 1024, kLeftPairBytes = 48 * 1024;
+// A c that is too large for that cache is quicker to update in longer pieces of its rows. The roles
+// then change: a wide block of b stays in L2, and each strip of a crosses it from L1.
+constexpr Index kWideRowBytes = 512, kWideBlockBytes = 128 * 1024, kWideBlockRows = 96 * kTileRows;
 
 // Up to this many rows, packing b costs more than it saves. b is then read in shallow blocks,
 // which follow its rows through memory.
@@ -59,17 +58,18 @@ class Blocks {
     block_.depth = equal_parts(depth, most_depth * kDepthOf<E>, kDepthOf<E>);
     const Index elements = ceil_div(block_.depth, kDepthOf<E>);
     const bool used_once = rows <= kTileRows && (packed || in_place);
-    Index fitting_columns = kBlockSize / elements;
-    if (method.is_cold && a.column != 1) {
-      const Index wider = smaller(kGradientRowBytes / sizeof(T), kLargestBlockSize / elements);
-      fitting_columns = larger(fitting_columns, wider);
-    }
-    block_.columns = used_once ? columns : fitting_columns / kWidth * kWidth;
     const Index fitting_rows = (kInPairs ? kLeftPairBytes : kLeftBytes) / sizeof(E) / elements;
+    block_.columns = used_once ? columns : kBlockSize / elements / kWidth * kWidth;
     block_.rows = equal_parts(rows, fitting_rows / kLanes<E> * kLanes<E>);
+    const Index c_bytes = rows * columns * sizeof(T);
+    if (method.is_cold && (a.column != 1 || c_bytes > kCachedBytes)) {
+      const Index wide = smaller(kWideRowBytes / sizeof(T), kWideBlockSize / elements);
+      block_.columns = larger(block_.columns, wide / kWidth * kWidth);
+      if (!kInPairs) block_.rows = equal_parts(rows, kWideBlockRows, kTileRows);
+    }
     // Where b lies along its depth, as many blocks of a as fit are used together, to follow it.
     const bool follows_depth = !kInPairs && !follows_rows && !method.left_is_cold;
-    slab_depth_ = block_.depth * (follows_depth ? fitting_rows / block_.rows : 1);
+    slab_depth_ = block_.depth * (follows_depth ? larger(fitting_rows / block_.rows, 1) : 1);
   }
 
   void multiply(const Output<T>& c) const {
@@ -88,7 +88,7 @@ class Blocks {
  private:
   static constexpr bool kInPairs = kDepthOf<E> == 2;
   static constexpr Index kWidth = kPanelWidth<E>, kBlockSize = kBlockBytes / sizeof(E);
-  static constexpr Index kLargestBlockSize = kGradientBlockBytes / sizeof(E);
+  static constexpr Index kWideBlockSize = kWideBlockBytes / sizeof(E);
 
   Index rows_at(Index r) const { return smaller(block_.rows, extent_.rows - r); }
   Index depth_at(Index k) const { return smaller(block_.depth, extent_.depth - k); }
@@ -98,7 +98,7 @@ class Blocks {
 
   // `a` is the left operand from (r, first).
   void multiply_slab(const Output<T>& c, Strided<E> a, Index r, Index first) const {
-    alignas(kCacheLineBytes) E buffer[kLargestBlockSize];
+    alignas(kCacheLineBytes) E buffer[kWideBlockSize];
     const Index end = smaller(first + slab_depth_, extent_.depth);
     for (Index n = 0, width; n < extent_.columns; n += width) {
       width = width_at(n);

@@ -10,6 +10,8 @@ namespace {
 // Tiles are tall enough to repay a pass over the weights, while the few that are live at once
 // still fit a 512 KiB L2 cache.
 constexpr Index kTileBytes = 96 * 1024, kLeastTileRows = 16 * kTileRows;
+// Beside such weights, the scratch of the tallest tiles is small.
+constexpr Index kHugeWeightBytes = 4 << 20;
 // Rows of x, y and dx this wide are used where they lie. Many outputs read x more quickly from a
 // copy, as long as that stays in the L2 cache.
 constexpr Index kLeastInPlaceWidth = 64, kMostInPlaceOutputs = 128;
@@ -35,10 +37,12 @@ class Worker {
     for (int l = 0; l < problem.depth; ++l) widest = larger(widest, problem.layers[l].out);
     const Index in = problem.layers[0].in;
     const Index fitting = kTileBytes / sizeof(T) / larger(widest, in) / kTileRows * kTileRows;
-    tile_rows = smaller(larger(fitting, kLeastTileRows), RowTile::kMostRows);
-    if (has_large_weights<T>(problem)) tile_rows = RowTile::kMostRows;
+    tile_rows = smaller(larger(fitting, kLeastTileRows), RowTile::kTallRows);
     // Forward's scratch is gone before the gradients come, so it can spare a short run the split.
-    if (is_forward && 2 * split.longest_run() <= 3 * tile_rows) tile_rows = RowTile::kMostRows;
+    const bool is_short = is_forward && 2 * split.longest_run() <= 3 * tile_rows;
+    if (is_short || has_large_weights<T>(problem)) tile_rows = RowTile::kTallRows;
+    if (work_of(problem).weights * Index{sizeof(T)} > kHugeWeightBytes)
+      tile_rows = RowTile::kMostRows;
     tile_rows = equal_tile_rows(split.longest_run(), tile_rows);
     const bool copy_repays = problem.layers[0].out > kMostInPlaceOutputs &&
                              tile_rows * in * Index{sizeof(T)} <= kCachedBytes;

@@ -10,7 +10,8 @@ namespace marlx::cpu::MARLX_TARGET {
 
 class RowTile {
  public:
-  static constexpr Index kMostRows = 32 * kTileRows;
+  // A tall tile is as much of a left operand as stays in the L2 cache.
+  static constexpr Index kTallRows = 32 * kTileRows, kMostRows = 2 * kTallRows;
 
   RowTile(const Team& team, Dtype dtype, const Run& run, Index first, Index count)
       : run(run), first(first), count(count), team_(team), dtype_(dtype), bytes_(bytes_of(dtype)) {

@@ -43,7 +43,7 @@ struct Chunk {
   Index lines, least_rows;
 };
 // For large weights: enough rows to hide each step's fetch of W_hh.
-constexpr Chunk kLargeChunk{RowTile::kMostRows, 8 * kTileRows};
+constexpr Chunk kLargeChunk{RowTile::kTallRows, 8 * kTileRows};
 
 // A tile of rows goes through the whole sequence, a chunk of steps at a time. Products that do not
 // depend on the state are done once per chunk, on rows x steps lines. In scratch, one row holds

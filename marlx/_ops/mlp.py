@@ -64,7 +64,9 @@ class _Mlp(Kernel):
         x, active, weight, bias = tensors[:4]
         codes, constants, team = settings
         has_norm = codes[1]
-        if has_norm or not gains_as_one_layer(x, weight, active, team, 2):
+        if has_norm or not is_wide_and_common(x, weight, active, team, 2):
+            return None
+        if required(weight).shape[-3] == 1:  # one layer already
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
         first = Settings(codes[:2], constants[:2], team)
@@ -129,7 +131,7 @@ _KERNEL = _Mlp()
 _run = register(_KERNEL)
 
 
-def gains_as_one_layer(
+def is_wide_and_common(
     x: Any, weight: Any, active: Tensor | None, team: Team, inputs_per_output: int
 ) -> bool:
     """Whether x is common to a plain team, large, and that many times as wide as the layer."""
@@ -137,12 +139,11 @@ def gains_as_one_layer(
         return False
     sets, out, width = weight.shape[-3:]
     return (
-        sets > 1
-        and width >= inputs_per_output * out
+        width >= inputs_per_output * out
         and x.numel() * sets >= _LEAST_JOINT_READS
         and active is None
         and not any(team)
-        and weight.stride(-3) == out * weight.stride(-2)
+        and (sets == 1 or weight.stride(-3) == out * weight.stride(-2))
     )
 
 

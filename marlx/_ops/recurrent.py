@@ -9,12 +9,13 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from marlx._ops import checks, reference
 from marlx._ops.cells import CELLS, STEPS, Cell
 from marlx._ops.extension import native
 from marlx._ops.kernel import Kernel, Layout, Run, Settings, Tensors, required
-from marlx._ops.mlp import as_one_layer, gains_as_one_layer
+from marlx._ops.mlp import as_one_layer, is_wide_and_common
 from marlx._ops.registration import register
 from marlx._ops.team import PLAIN, Team
 
@@ -33,13 +34,13 @@ class _Recurrent(Kernel):
     ) -> Sequence[Tensor] | None:
         """Projects a very wide common input beforehand, and leaves the kernel an identity."""
         x, active, weight = tensors[0], tensors[1], tensors[5]
-        if not gains_as_one_layer(x, weight, active, settings.team, 16):
+        if not is_wide_and_common(x, weight, active, settings.team, 16):
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
         weight = required(weight)
         # The identity's zeros would turn an infinity into NaN. The gates saturate either way.
         largest = torch.finfo(weight.dtype).max
-        projected = as_one_layer(run, required(x), weight, None).clamp(-largest, largest)
+        projected = F.hardtanh(as_one_layer(run, required(x), weight, None), -largest, largest)
         identity = torch.eye(weight.shape[-2], dtype=weight.dtype, device=weight.device)
         identity = identity.expand(*weight.shape[:-1], -1)
         return run(self, [projected, *tensors[1:5], identity, *tensors[6:]], settings)

@@ -10,7 +10,7 @@ from torch import nn
 
 from marlx import _ops
 from tests.accuracy import assert_as_accurate
-from tests.oracles import looped_mlp, looped_rnn, results_and_gradients
+from tests.oracles import looped_network, looped_rnn, results_and_gradients, rnn_parameter_shapes
 
 pytestmark = [
     pytest.mark.slow,
@@ -68,7 +68,7 @@ def test_mlp(program, target, dtype, activation, shape):
     agents, rows, features, hidden, out = shape
 
     def oracle(x, *p):
-        return [looped_mlp(x, [(*p[:2], activation, None), (*p[2:], nn.Identity(), None)], agents)]
+        return [looped_network(x, p, activation, agents)]
 
     command = [program, "mlp", dtype, _ops.activation_of(activation).code, *shape]
     parameters = [(hidden, features), (hidden,), (out, hidden), (out,)]
@@ -90,6 +90,8 @@ def test_recurrent(program, target, dtype, cell, shape):
         return looped_rnn(cell, x, None, parameters, agents)[:1]
 
     command = [program, "rnn", dtype, cell.code, *shape]
-    gates = (agents, cell.gates * hidden)
-    shapes = [(rows, steps, agents, features), (*gates, features), (*gates, hidden), gates, gates]
+    shapes = [
+        (rows, steps, agents, features),
+        *rnn_parameter_shapes(cell, agents, features, hidden),
+    ]
     check(target, command, oracle, shapes, dtype)

@@ -12,7 +12,13 @@ from torch import nn
 
 import marlx.functional as MF
 from marlx import _ops
-from tests.oracles import ACTIVATIONS, looped_mlp, looped_rnn, results_and_gradients
+from tests.oracles import (
+    ACTIVATIONS,
+    looped_network,
+    looped_rnn,
+    results_and_gradients,
+    rnn_parameter_shapes,
+)
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="maps memory that it never uses")
 MAP_NORESERVE = 0x4000
@@ -26,9 +32,7 @@ def mlp(activation=None):
         return [MF.mlp(x, parameters[::2], parameters[1::2], activation)]
 
     def oracle(x, *parameters):
-        activations = [activation] * (len(parameters) // 2 - 1) + [nn.Identity()]
-        layers = zip(parameters[::2], parameters[1::2], activations, strict=True)
-        return [looped_mlp(x, [(*layer, None) for layer in layers], x.shape[-2])]
+        return [looped_network(x, parameters, activation, x.shape[-2])]
 
     return fused, oracle
 
@@ -49,8 +53,7 @@ def mlp_shapes(rows, agents, *sizes):
 
 
 def rnn_shapes(cell, rows, steps, agents, inputs, hidden):
-    gates = (agents, cell.gates * hidden)
-    return [(rows, steps, agents, inputs), (*gates, inputs), (*gates, hidden), gates, gates]
+    return [(rows, steps, agents, inputs), *rnn_parameter_shapes(cell, agents, inputs, hidden)]
 
 
 def draw(shape, **options):

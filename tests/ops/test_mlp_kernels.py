@@ -18,6 +18,7 @@ from tests.oracles import (
     draw_tensor,
     fused_layers,
     looped_mlp,
+    looped_network,
     rounding_of_sum,
 )
 
@@ -36,9 +37,7 @@ def check_network(x, parameters, activation, agents):
         return [MF.mlp(x, p[::2], p[1::2], activation)]
 
     def oracle(x, *p):
-        kinds = [activation] * (len(p) // 2 - 1) + [nn.Identity()]
-        layers = [(*layer, None) for layer in zip(p[::2], p[1::2], kinds, strict=True)]
-        return [looped_mlp(x, layers, agents)]
+        return [looped_network(x, p, activation, agents)]
 
     assert_matches(ours, oracle, [x.requires_grad_(), *parameters])
 
@@ -66,6 +65,34 @@ def test_float32_is_as_accurate_as_torch(device, agents, rows, sizes, mode):
     x = torch.randn(rows, 1 if mode == "centralized" else agents, sizes[0], device=device)
     parameters = random_network(1 if mode == "shared" else agents, sizes, device)
     check_network(x, parameters, nn.Tanh(), agents)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("rows", "sizes"), [(395, (2051, 531, 3)), (150, (300, 1301, 70))], ids=["input", "hidden"]
+)
+def test_a_layer_too_wide_for_the_caches(device, set_threads, threads, dtype, rows, sizes):
+    set_threads(threads)
+    x = torch.randn(rows, 1, sizes[0], device=device, dtype=dtype)
+    check_network(x, random_network(1, sizes, device, dtype), nn.Tanh(), 1)
+
+
+@pytest.mark.parametrize("sets", [1, 3])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x[:1],
+        lambda x: x[::2],
+        lambda x: x[:1].expand(9, -1, -1),
+        lambda x: x[:, :1].expand(-1, 3, -1),
+        lambda x: x[:1, :1].expand(-1, 3, -1),
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    ],
+)
+def test_rows_wide_enough_to_be_used_in_place(device, sets, cut):
+    x = cut(torch.randn(20, 3, 90, device=device))[..., 5:75]
+    check_network(x, random_network(sets, (70, 20, 66), device), nn.Tanh(), 3)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
@@ -112,10 +139,7 @@ def test_a_wide_common_input_in_an_ensemble(device, depth):
         return [members(*(t.unflatten(0, (2, 5)) for t in p)).transpose(0, 1).flatten(1, 2)]
 
     def oracle(x, *p):
-        kinds = [nn.Tanh(), nn.Identity()][-depth:]
-        return [
-            looped_mlp(x, [(*each, None) for each in zip(p[::2], p[1::2], kinds, strict=True)], 10)
-        ]
+        return [looped_network(x, p, nn.Tanh(), 10)]
 
     assert_matches(ours, oracle, [x, *parameters])
 

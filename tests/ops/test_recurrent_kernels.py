@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 
 import marlx.functional as MF
 from marlx import _ops
-from tests.oracles import assert_matches, draw_tensor, looped_rnn, rounding_of_sum
+from tests.oracles import (
+    assert_matches,
+    draw_tensor,
+    looped_rnn,
+    rnn_parameter_shapes,
+    rounding_of_sum,
+)
 
 each_cell = pytest.mark.parametrize("cell", [_ops.LSTM, _ops.GRU], ids=lambda cell: cell.name)
 
@@ -18,16 +24,11 @@ def oracle_without_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 
-def parameter_shapes(cell, sets, features, hidden):
-    gates = (sets, cell.gates * hidden)
-    return [(*gates, features), (*gates, hidden), gates, gates]
-
-
 def random_case(
     cell, device, agents, rows, steps, features, hidden, dtype=torch.float32, sets=None
 ):
     """x, the parameters at torch's scale, and the state."""
-    shapes = parameter_shapes(cell, sets or agents, features, hidden)
+    shapes = rnn_parameter_shapes(cell, sets or agents, features, hidden)
     tensors = [torch.randn(rows, steps, agents, features)]
     tensors += [torch.randn(shape) / (3 * hidden) ** 0.5 for shape in shapes]
     tensors += [torch.randn(rows, agents, hidden) for _ in range(cell.states)]
@@ -81,14 +82,15 @@ def test_half_precision(device, cell, dtype, shape):
 
 
 @each_cell
-def test_a_very_wide_common_input(device, cell):
-    """Large enough to be projected for all agents at once."""
-    tensors = random_case(cell, device, 6, 30, 10, 600, 8)
+@pytest.mark.parametrize(("agents", "features"), [(6, 600), (1, 1800)])
+def test_a_very_wide_common_input(device, cell, agents, features):
+    """Large enough to be projected beforehand, for all agents at once."""
+    tensors = random_case(cell, device, agents, 30, 10, features, 8)
     tensors[0] = (tensors[0].detach()[:, :, :1] / 6).requires_grad_()
     is_init = torch.rand(30, 10, 1, device=device) < 0.1
 
     def oracle(x, *rest):
-        return looped_rnn(cell, x, rest[4:], rest[:4], 6, is_init.expand(-1, -1, 6))
+        return looped_rnn(cell, x, rest[4:], rest[:4], agents, is_init.expand(-1, -1, agents))
 
     assert_matches(functional(cell, is_init), oracle, tensors)
     tensors[0].detach()[3, 4, 0, 5] = torch.inf
@@ -146,7 +148,7 @@ def test_any_shape_stride_and_team(device, set_threads, cell, data):
 
     tensors = [draw_tensor(draw, (rows, steps, *real.shape), device, dtype)]
     tensors[0].detach().masked_fill_(~real, torch.nan)
-    for shape in parameter_shapes(cell, stack, real.shape[1], hidden):
+    for shape in rnn_parameter_shapes(cell, stack, real.shape[1], hidden):
         present = has_bias or len(shape) == 3
         tensors.append(draw_tensor(draw, shape, device, dtype, scale=0.2) if present else None)
     state_shape = (rows, steps) if stored else (rows,)
