@@ -1,6 +1,7 @@
 // marlx._native. Only marlx/_ops imports it.
 #include <pybind11/stl.h>
 
+#include "bindings/fingerprint.h"
 #include "bindings/mlp.h"
 #include "bindings/recurrent.h"
 
@@ -46,6 +47,7 @@ PYBIND11_MODULE(_native, module) {
   define_kernel(module, "mlp_backward", mlp_backward);
   define_kernel(module, "recurrent_forward", recurrent_forward);
   define_kernel(module, "recurrent_backward", recurrent_backward);
+  module.def("fingerprint", fingerprint);
   module.def("fma_burst", fma_burst, py::call_guard<py::gil_scoped_release>());
 }
 

@@ -2,8 +2,8 @@
 
 from marlx._ops.activations import IDENTITY, Activation, activation_named, activation_of
 from marlx._ops.cells import GRU, LSTM, Cell
-from marlx._ops.extension import BUILD, fma_burst, info
-from marlx._ops.mlp import MAX_LAYERS, Layer, mlp
+from marlx._ops.extension import BUILD, fingerprint, fma_burst, info
+from marlx._ops.mlp import MAX_LAYERS, FixedLayers, Layer, mlp
 from marlx._ops.observation import Call, observe, report
 from marlx._ops.recurrent import recurrent
 from marlx._ops.registration import UNDISPATCHED
@@ -20,10 +20,12 @@ __all__ = [
     "Activation",
     "Call",
     "Cell",
+    "FixedLayers",
     "Layer",
     "Team",
     "activation_named",
     "activation_of",
+    "fingerprint",
     "fma_burst",
     "info",
     "mlp",

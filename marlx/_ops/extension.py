@@ -1,6 +1,7 @@
 """The compiled module, and what it says about itself."""
 
 import zlib
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 
-def _fingerprint() -> int:
+def _checksum() -> int:
     facts = [(name, value) for name, value in vars(native).items() if name.isupper()]
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return zlib.crc32(b"".join([repr(facts).encode(), *sources]))
@@ -24,7 +25,10 @@ def _fingerprint() -> int:
 
 # An argument of every operator. torch.compile keys its disk caches on their calls alone, so without
 # it the graphs and sizes traced through another build of marlx would be reused.
-BUILD = _fingerprint()
+BUILD = _checksum()
+
+# Equal for a list of dicts while they hold the very same objects, of unchanged classes.
+fingerprint: Callable[[list[dict[Any, Any]]], bytes] = native.fingerprint
 
 
 def info() -> dict[str, Any]:

@@ -37,6 +37,26 @@ class Layer(NamedTuple):
     norm_bias: Tensor | None = None
 
 
+class FixedLayers(list[Layer]):
+    """Layers that never change, and so need not be laid out anew for each call."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        super().__init__(layers)
+        self.laid_out = _lay_out(layers)
+
+
+def _lay_out(layers: Sequence[Layer]) -> tuple[list[Tensor | None], list[int], list[float]]:
+    """The parameters' slots, the codes and the constants."""
+    parameters: list[Tensor | None] = []
+    codes: list[int] = []
+    constants: list[float] = []
+    for weight, bias, (code, alpha), eps, norm_weight, norm_bias in layers:
+        parameters += (weight, bias, norm_weight, norm_bias)
+        codes += (code, 0 if eps is None else 1)
+        constants += (alpha, 0.0 if eps is None else eps)
+    return parameters, codes, constants
+
+
 def _layers(tensors: Tensors, settings: Settings) -> list[Layer]:
     layers = []
     for index in range(len(settings.codes) // 2):
@@ -177,11 +197,7 @@ def mlp(
         return mlp(x, layers[MAX_LAYERS:], Team(team.sets, (), team.out_sizes), active, unstacked)
     if active is not None:
         active = checks.check_tensor("active", active, ["agents"]).unsqueeze(-1)
-    tensors = [x, active]
-    codes: list[int] = []
-    constants: list[float] = []
-    for weight, bias, (code, alpha), eps, norm_weight, norm_bias in layers:
-        tensors += (weight, bias, norm_weight, norm_bias)
-        codes += (code, 0 if eps is None else 1)
-        constants += (alpha, 0.0 if eps is None else eps)
-    return _run(tensors, Settings(codes, constants, team), unstacked)[0]
+    parameters, codes, constants = (
+        layers.laid_out if type(layers) is FixedLayers else _lay_out(layers)
+    )
+    return _run([x, active, *parameters], Settings(codes, constants, team), unstacked)[0]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchrl.modules import MLP
 
 from marlx.benchmarl._time_loops import GRU, LSTM, MultiAgentGRU, MultiAgentLSTM
-from marlx.nn._sequence import children_of, run_unstacked
+from marlx.nn._sequence import children_of, plan_of, run_unstacked
 from marlx.torchrl import _conversion as torchrl_conversion
 from marlx.torchrl._dotted_names import expose_branches
 
@@ -23,7 +23,7 @@ class FusedMLP(MLP):
     """One of the ordinary MLPs that a model keeps in a list when its input has no agent axis."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return run_unstacked(children_of(self, None), x)
+        return run_unstacked(plan_of(children_of(self, None)), x)
 
 
 def convert(module: Any) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from marlx.nn._hooks import HOOK_TABLES
 from marlx.nn._named import named_tensors
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def first_difference(first: nn.Module, other: nn.Module) -> str | None:
@@ -53,7 +53,7 @@ class _Comparison:
             yield from self._tensor_properties(path + name, getattr(a, name), getattr(b, name))
         for name in vars(a) | vars(b):
             mine, theirs = vars(a).get(name), vars(b).get(name)
-            if name in _HOOKS:
+            if name in HOOK_TABLES:
                 yield path + name, list(vars(a)[name].values()), list(vars(b)[name].values())
             elif isinstance(mine, Tensor) and isinstance(theirs, Tensor):
                 yield from self._tensor_properties(path + name, mine, theirs)

@@ -1,7 +1,4 @@
-"""Finds, in a sequence of layers, the runs that one kernel call computes.
-
-Nothing is kept between calls, so hooks, swapped layers and swapped parameters count at once.
-"""
+"""Finds, in a sequence of layers, the runs that one kernel call computes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +14,8 @@ from marlx.nn._named import Tree
 # A module that runs on its own has an empty one. A run holds the fields of ``_ops.Layer`` as plain
 # tuples, which are several times cheaper to make.
 Step = tuple[int, int, int, list[Any]]
+# The modules and trees that ``plan`` was given, and its steps.
+Plan = tuple[Sequence[nn.Module], Sequence[Tree | None] | None, list[Step]]
 
 _IDENTITY, _activation_of = _ops.IDENTITY, _ops.activation_of
 _NO_NORM: tuple[Any, ...] = (None, None, None)
@@ -49,7 +48,7 @@ def plan(
     linear_forwards: tuple[Callable[..., Any], ...],
     trees: Sequence[Tree | None] | None = None,
     junctions: bool = False,
-) -> list[Step]:
+) -> Plan:
     """Splits ``modules`` into runs of linear [, LayerNorm] [, activation] and single modules.
 
     A module is linear if its class's ``forward`` is one of ``linear_forwards``. ``trees`` holds,
@@ -57,7 +56,7 @@ def plan(
     if the first one's ``_outlet`` equals the second's ``_inlet``.
     """
     if has_global_hooks():
-        return [(index, index, index + 1, []) for index in range(len(modules))]
+        return modules, trees, [(index, index, index + 1, []) for index in range(len(modules))]
     # One flat loop: at one row, each Python call in here shows in the module's time.
     steps: list[Step] = []
     run: list[Any] = []
@@ -100,7 +99,7 @@ def plan(
         for first, _, stop, run in steps:
             if run:
                 tell_watchers(modules[first:stop], len(run))
-    return steps
+    return modules, trees, steps
 
 
 def _is_idle_dropout(module: nn.Module) -> bool:

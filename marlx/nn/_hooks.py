@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+# The attributes of a module that hold the hooks of its calls.
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 # A watcher owns one global forward hook and one pre-hook, which do not count.
 watchers: list[Callable[[Sequence[nn.Module], int], None]] = []
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from marlx import _ops
 from marlx.nn._arguments import is_list, positive_integer
-from marlx.nn._fusion import is_elementwise, plan
+from marlx.nn._fusion import Plan, is_elementwise, plan
 from marlx.nn._linear import Linear
 from marlx.nn._named import named_tensors
+from marlx.nn._remembered import remembered_plan
 from marlx.nn._stack import Stack
 from marlx.nn._stacked import Device
 from marlx.nn._team import TeamModule
@@ -84,8 +85,9 @@ class MLP(TeamModule):
 
     def forward(self, x: Tensor, active: Tensor | None = None) -> Tensor:
         """Where ``active`` (bool, ``[*B,A]``) is False the output is zero and gives no gradient."""
-        modules = self._sequence()
-        for first, last, stop, run in plan(modules, _LINEAR_FORWARDS, None, True):
+        planned: Any = remembered_plan(self, MLP._plan)
+        modules, _, steps = planned
+        for first, last, stop, run in steps:
             module = modules[first]
             if run:
                 team, out_sizes = module._team, modules[last]._team.out_sizes
@@ -100,6 +102,9 @@ class MLP(TeamModule):
                 if active is not None and stop == len(modules):
                     x = torch.where(active.unsqueeze(-1), x, 0)
         return x
+
+    def _plan(self) -> Plan:
+        return plan(self._sequence(), _LINEAR_FORWARDS, None, True)
 
     def _sequence(self) -> list[Any]:
         children: Any = self._modules  # attribute access to a child costs a microsecond

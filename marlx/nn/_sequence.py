@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from marlx import _ops
 from marlx.nn._deferred import can_defer, computed
-from marlx.nn._fusion import is_elementwise, plan
+from marlx.nn._fusion import Plan, is_elementwise, plan
 from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._kernel_layers import KernelLinear
 from marlx.nn._named import Tree
@@ -26,7 +26,7 @@ class KernelSequential(nn.Sequential):
     def forward(self, input: Any) -> Any:
         if can_defer():  # which also fuses across its ends
             return super().forward(input)
-        return run_unstacked(children_of(self, None), input)
+        return run_unstacked(plan_of(children_of(self, None)), input)
 
 
 _SEQUENTIAL_FORWARDS = (KernelSequential.forward, nn.Sequential.forward)
@@ -65,10 +65,14 @@ def _only_calls_children(module: nn.Module) -> bool:
     )
 
 
-def run_unstacked(chain: Chain, x: Any) -> Any:
+def plan_of(chain: Chain) -> Plan:
+    return plan(chain[0], _LINEAR_FORWARDS, chain[1])
+
+
+def run_unstacked(planned: Plan, x: Any) -> Any:
     """Runs one network, whose tensors have no axis of weight sets."""
-    modules, trees = chain
-    for first, _, _, run in plan(modules, _LINEAR_FORWARDS, trees):
+    modules, trees, steps = planned
+    for first, _, _, run in steps:
         tree = trees[first] if trees else None
         if run:
             x = one_network(computed(x), run)
@@ -80,7 +84,7 @@ def run_unstacked(chain: Chain, x: Any) -> Any:
 
 
 def run_stacked(
-    chain: Chain,
+    planned: Plan,
     x: Tensor,
     in_dim: int | None,
     out_dim: int,
@@ -89,9 +93,9 @@ def run_stacked(
     randomness: str = "different",
 ) -> Any:
     """Runs each agent's network. The agent axis is as in vmap; ``team`` has ``sets`` if needed."""
-    modules, trees = chain
+    modules, trees, steps = planned
     dim = in_dim
-    for first, _, stop, run in plan(modules, _LINEAR_FORWARDS, trees):
+    for first, _, stop, run in steps:
         module = modules[first]
         if run:
             if dim != -2:

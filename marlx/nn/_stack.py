@@ -11,11 +11,13 @@ from torch.utils import _pytree as pytree
 from marlx import _ops
 from marlx.nn._arguments import check_agent_axis, integer, is_list
 from marlx.nn._differences import first_difference
+from marlx.nn._fusion import Plan
 from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._kernel_layers import KernelRNN
 from marlx.nn._named import STACKED_NAMES, Tree, gather, named_tensors, owner, tensor_attributes
 from marlx.nn._per_agent import call_per_agent
-from marlx.nn._sequence import chain_of, run_stacked
+from marlx.nn._remembered import Table, remembered_plan, tables_of
+from marlx.nn._sequence import chain_of, plan_of, run_stacked
 from marlx.nn._team import TeamModule
 from marlx.nn._template import (
     apply_per_set,
@@ -101,7 +103,14 @@ class Stack(TeamModule):
         x, dim = args[0], dims[0]
         if dim is not None:
             check_agent_axis(0, x, dim, len(sets))
-        return run_stacked(chain_of(template, tree), x, dim, self.out_dim, sets, self._team)
+        planned = self._plan() if tree else remembered_plan(self, Stack._plan, Stack._tables)
+        return run_stacked(planned, x, dim, self.out_dim, sets, self._team)
+
+    def _plan(self) -> Plan:
+        return plan_of(chain_of(self._template, self._tree()))
+
+    def _tables(self) -> list[Table]:
+        return tables_of(self._template)
 
     def _suits_team_call(self, rnn: Any, args: tuple[Any, ...], dims: Sequence[int | None]) -> bool:
         """True if a stack of bare RNNs has its axes where the kernels do, and needs no vmap."""

@@ -13,7 +13,7 @@ from torchrl.modules.models.utils import SquashDims
 from marlx import _ops
 from marlx.nn._fusion import is_elementwise, weight_and_bias
 from marlx.nn._hooks import has_global_hooks, has_hooks, tell_watchers
-from marlx.nn._sequence import Chain, children_of, run_stacked, run_unstacked
+from marlx.nn._sequence import Chain, children_of, plan_of, run_stacked, run_unstacked
 from marlx.torchrl._convolutions import Block, convolve_one, convolve_stacked
 from marlx.torchrl._net import FusedNet
 
@@ -46,9 +46,9 @@ class FusedConvNet(FusedNet):
         # As in ConvNet, the other layers see one batch axis, or none if there was none.
         y, axis = (y, 1) if batch else (y[0], 0)
         if self.share_params:
-            y = run_unstacked(rest, y)
+            y = run_unstacked(plan_of(rest), y)
         else:
-            y = run_stacked(rest, y, axis, axis, range(self.n_agents))
+            y = run_stacked(plan_of(rest), y, axis, axis, range(self.n_agents))
         return y.unflatten(0, batch) if batch else y
 
 

@@ -9,10 +9,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.modules import MLP, MultiAgentNetBase
 
+from marlx.nn._fusion import Plan
 from marlx.nn._hooks import has_global_hooks, has_hooks
 from marlx.nn._named import Tree, gather
 from marlx.nn._per_agent import exclusively
-from marlx.nn._sequence import chain_of, children_of, run_stacked, run_unstacked
+from marlx.nn._remembered import Table, remembered_plan
+from marlx.nn._sequence import chain_of, children_of, plan_of, run_stacked, run_unstacked
 from marlx.nn._team import SharedOrOwn
 from marlx.nn._template import apply_per_set, mark_stacked, member, reset_if_able, write_set
 from marlx.torchrl._checkpoints import prepare_load
@@ -81,17 +83,32 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
 
         With shared weights it runs the one network on ``x`` as it is, and adds no axis.
         """
-        net: Any = self._modules["_empty_net"]
-        is_mlp = type(net).forward is MLP.forward and not (has_hooks(net) or has_global_hooks())
-        chain = (children_of if is_mlp else chain_of)(net, self._tree())
+        planned = remembered_plan(self, FusedNet._plan, FusedNet._tables)
         if self.share_params:
-            y = run_unstacked(chain, x)
+            y = run_unstacked(planned, x)
         else:
             sets = range(self.n_agents)
-            y = run_stacked(chain, x, in_dim, out_dim, sets, randomness=self.vmap_randomness)
-        if is_mlp and net._reshape_out:
+            y = run_stacked(planned, x, in_dim, out_dim, sets, randomness=self.vmap_randomness)
+        net: Any = self._modules["_empty_net"]
+        if vars(net).get("_reshape_out") and _is_plain_mlp(net):
             y = y.view(*y.shape[:-1], *net.out_features)
         return y
+
+    def _plan(self) -> Plan:
+        net: Any = self._modules["_empty_net"]
+        return plan_of((children_of if _is_plain_mlp(net) else chain_of)(net, self._tree()))
+
+    def _tables(self) -> list[Table] | None:
+        """The dicts that ``_tree`` reads, if those are all."""
+        tables: list[Table] = []
+        pending = [self.params._param_td] if self.use_td_params else []
+        while pending:
+            params = pending.pop()
+            if type(params) is not TensorDict:
+                return None
+            tables += (vars(params), params._tensordict)
+            pending += (v for v in params._tensordict.values() if not isinstance(v, Tensor))
+        return tables
 
     def _initialize(self, x: Tensor, in_dim: int | None) -> None:
         shape = list(x.shape)
@@ -160,6 +177,10 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
     def __repr__(self) -> str:
         with exclusively(self._empty_net):  # torchrl lends it the weights meanwhile
             return super().__repr__()
+
+
+def _is_plain_mlp(net: nn.Module) -> bool:
+    return type(net).forward is MLP.forward and not (has_hooks(net) or has_global_hooks())
 
 
 def _joined(inputs: tuple[Any, ...]) -> Tensor:
