@@ -35,8 +35,7 @@ const Target* supported_targets() {
                           __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
   const bool has_dots = has_avx512 && __builtin_cpu_supports("avx512bf16");
-  // Intel's bfloat16 dot products are no quicker than its FMAs, and half as quick since Sapphire
-  // Rapids.
+  // Intel's bfloat16 dot products are no quicker than its FMAs, which round less.
   static const Target dots_second[] = {targets[1], targets[0], targets[2], targets[3], {}};
   if (has_dots && __builtin_cpu_is("intel")) return dots_second;
   skipped += !has_avx512 + !has_dots;

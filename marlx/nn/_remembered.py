@@ -67,25 +67,27 @@ def remembered_plan(
 
 
 def tables_of(module: nn.Module) -> list[Table]:
-    """The dicts that hold one module's settings, children, parameters and hooks."""
+    """The dicts that hold one module's settings, children, tensors and hooks."""
     state = vars(module)
-    return [state, *(state[name] for name in ("_modules", "_parameters", *HOOK_TABLES))]
+    return [state, *(state[name] for name in ("_modules", "_parameters", "_buffers", *HOOK_TABLES))]
 
 
 def _below(module: nn.Module) -> Iterator[nn.Module]:
     return (layer for layer in module.modules() if layer is not module)
 
 
-def _is_lent(value: Any) -> bool:
-    """True for a tensor that may hold a graph or belong to a vmap, so must not outlive its call."""
-    return isinstance(value, Tensor) and type(value) is not nn.Parameter and not value.is_meta
+def _can_be_kept(value: Any) -> bool:
+    if not isinstance(value, Tensor) or value.is_meta:
+        return True
+    # Other tensors may hold a graph or belong to a vmap. A scalar may be a slope, which plans copy.
+    return type(value) is nn.Parameter and value.ndim > 0
 
 
 def _remember(owner: Owner, make: Callable[[Owner], Plan], others: list[Table]) -> _Memory | None:
     tables = [owner._modules, *others]
     tables += [table for layer in _below(owner) for table in tables_of(layer)]
     contents = [part for table in tables for entry in list(table.items()) for part in entry]
-    if any(map(_is_lent, contents)):
+    if not all(map(_can_be_kept, contents)):
         return None
     # An OrderedDict can be reordered without a trace in its fingerprint.
     if any(type(layer._modules) is not dict for layer in _below(owner)):

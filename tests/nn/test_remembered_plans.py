@@ -162,6 +162,18 @@ def test_a_change_counts_at_once(build, change, x, plans):
     assert all(torch.equal(module(x), expected) for _ in range(20))
 
 
+@pytest.mark.parametrize("kind", [torch.clone, nn.Buffer, lambda t: nn.Parameter(t, False)])
+def test_a_slope_in_a_tensor_can_change_in_place(kind, x):
+    module = plain()
+    layer = first(module, nn.LeakyReLU)
+    del layer.negative_slope
+    layer.negative_slope = kind(torch.tensor(0.1))
+    for _ in range(20):
+        module(x)
+    layer.negative_slope.fill_(0.7)
+    torch.testing.assert_close(module(x)[:, 1], module.agent(1)(x[:, 1]))
+
+
 def test_dropout_follows_the_mode(x, plans):
     module = stacked()
     before = warm(module, x, plans)
