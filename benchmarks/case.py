@@ -23,10 +23,6 @@ class Settings(NamedTuple):
         """The dtype that products are rounded to."""
         return torch.bfloat16 if self.autocast else self.dtype
 
-    @property
-    def is_half(self) -> bool:
-        return self.precision.itemsize == 2
-
     def place(self, tensor: Tensor) -> Tensor:
         """A contiguous copy on the device; floating-point tensors take the dtype too."""
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype

@@ -62,6 +62,9 @@ def main(argv: Sequence[str]) -> None:
 
 def _draw(axes: Axes, results: Sequence[dict[str, Any]], title: str, label: str) -> None:
     seconds = [{m["name"]: m["seconds"] for m in result["measurements"]} for result in results]
+    for times in seconds:
+        if "transposed" in times:  # The same code on another layout: the faster one counts.
+            times["baddbmm"] = min(times["transposed"], times.get("baddbmm", math.inf))
     peers = [peer for peer in PEERS if any(peer in times for times in seconds)]
     for index, peer in enumerate(peers):
         name, marker, colour = PEERS[peer]

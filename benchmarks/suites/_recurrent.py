@@ -35,12 +35,11 @@ def cases(cell: Cell, shape: Shape, settings: Settings) -> Iterator[Case]:
     graphable = [
         entry("marlx.nn", Role.OURS, marlx_nn),
         entry("baddbmm", Role.PEER, peers.baddbmm),
+        entry("transposed", Role.PEER, lambda p: peers.baddbmm(p).transposed()),
         entry("torch.nn", Role.OTHER, peers.torch_layers)._replace(
             reference=problem.reference_without_resets
         ),
     ]
-    if settings.is_half:
-        graphable.append(entry("transposed", Role.PEER, lambda p: peers.baddbmm(p).transposed()))
     entries = networks.with_graphs(graphable, settings)
     if benchmarl_runs_on(settings):
         entries.append(entry("benchmarl", Role.PEER, peers.benchmarl))

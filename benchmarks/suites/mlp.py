@@ -44,9 +44,11 @@ def _jax(problem: Problem) -> Network:
 def cases(shape: Shape, settings: Settings) -> Iterator[Case]:
     problem = Problem(shape, settings)
     entry = problem.entry
-    graphable = [entry("marlx.nn", Role.OURS, marlx_nn), entry("baddbmm", Role.PEER, baddbmm)]
-    if settings.is_half:
-        graphable.append(entry("transposed", Role.PEER, lambda p: baddbmm(p).transposed()))
+    graphable = [
+        entry("marlx.nn", Role.OURS, marlx_nn),
+        entry("baddbmm", Role.PEER, baddbmm),
+        entry("transposed", Role.PEER, lambda p: baddbmm(p).transposed()),
+    ]
     entries = [
         *networks.with_graphs(graphable, settings),
         entry("marlx.torchrl", Role.OURS, drop_in),
