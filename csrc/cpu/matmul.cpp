@@ -14,7 +14,7 @@ constexpr Index kBlockBytes = kVectorBytes == 64 ? 32768 : 16384;
 constexpr Index kLeftBytes = 192 * 1024, kLeftPairBytes = 48 * 1024;
 // A c that is too large for that cache is quicker to update in longer pieces of its rows. The roles
 // then change: a wide block of b stays in L2, and each strip of a crosses it from L1.
-constexpr Index kWideRowBytes = 512, kWideBlockBytes = 128 * 1024, kWideBlockRows = 96 * kTileRows;
+constexpr Index kWideRowBytes = 512, kWideBlockRows = 96 * kTileRows;
 
 // Up to this many rows, packing b costs more than it saves. b is then read in shallow blocks,
 // which follow its rows through memory.
@@ -62,9 +62,10 @@ class Blocks {
     block_.columns = used_once ? columns : kBlockSize / elements / kWidth * kWidth;
     block_.rows = equal_parts(rows, fitting_rows / kLanes<E> * kLanes<E>);
     const Index c_bytes = rows * columns * sizeof(T);
-    if (method.is_cold && (a.column != 1 || c_bytes > kCachedBytes)) {
+    if (method.wide_blocks && method.is_cold && (a.column != 1 || c_bytes > kCachedBytes)) {
       const Index wide = smaller(kWideRowBytes / sizeof(T), kWideBlockSize / elements);
       block_.columns = larger(block_.columns, wide / kWidth * kWidth);
+      wide_block_ = reinterpret_cast<E*>(method.wide_blocks);
       if (!kInPairs) block_.rows = equal_parts(rows, kWideBlockRows, kTileRows);
     }
     // Where b lies along its depth, as many blocks of a as fit are used together, to follow it.
@@ -98,7 +99,8 @@ class Blocks {
 
   // `a` is the left operand from (r, first).
   void multiply_slab(const Output<T>& c, Strided<E> a, Index r, Index first) const {
-    alignas(kCacheLineBytes) E buffer[kWideBlockSize];
+    alignas(kCacheLineBytes) E block[kBlockSize];
+    E* const buffer = wide_block_ ? wide_block_ : block;
     const Index end = smaller(first + slab_depth_, extent_.depth);
     for (Index n = 0, width; n < extent_.columns; n += width) {
       width = width_at(n);
@@ -157,6 +159,7 @@ class Blocks {
   const Method& method_;
   Extent block_;
   Index slab_depth_;
+  E* wide_block_ = nullptr;
   Index readable_ = 0;  // columns that are read in place
   bool is_shallow_;
 };
@@ -246,16 +249,17 @@ void pack(T* to, const StoredMatrix& b, Index depth, Index columns) {
 template <class T>
 void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent,
               const Method& method) {
-  const auto multiply_part = [&](Index r, Index n, Index rows, Index columns) {
+  const auto multiply_part = [&](int part, Index r, Index n, Index rows, Index columns) {
+    Method own = method;
+    if (own.wide_blocks) own.wide_blocks += part * kWideBlockBytes;
     const Index depth = extent.depth;
     const Index elements = packs_in_pairs<T>(b.matrix.dtype) ? ceil_div(depth, 2) : depth;
     b.matrix.template visit<T>([&](auto matrix) {
       multiply_serially(c.from(r, n), a.from(r, 0), matrix.from(0, n),
-                        b.packed ? b.packed + n * elements : nullptr, {rows, columns, depth},
-                        method);
+                        b.packed ? b.packed + n * elements : nullptr, {rows, columns, depth}, own);
     });
   };
-  if (method.threads == 1) return multiply_part(0, 0, extent.rows, extent.columns);
+  if (method.threads == 1) return multiply_part(0, 0, 0, extent.rows, extent.columns);
   // Parts of a weight gradient's rows, or of a tile's panels, have their cache lines to themselves.
   // A wide gradient is cut like a tile, so that each thread packs only its share of b.
   const bool by_rows = a.column != 1 && extent.columns <= 2 * extent.rows;
@@ -268,8 +272,8 @@ void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent
   in_parallel(parts, method.threads, [&](int part) {
     const Index first = units * part / parts * unit;
     const Index count = smaller(units * (part + 1) / parts * unit, size) - first;
-    by_rows ? multiply_part(first, 0, count, extent.columns)
-            : multiply_part(0, first, extent.rows, count);
+    by_rows ? multiply_part(part, first, 0, count, extent.columns)
+            : multiply_part(part, 0, first, extent.rows, count);
   });
 }
 

@@ -43,6 +43,9 @@ MARLX_INLINE Index packed_size(Index depth, Index columns) {
 template <class T>
 void pack(T* to, const StoredMatrix& b, Index depth, Index columns);
 
+// Too much for the stack of a thread, which may have only 128 KiB.
+constexpr Index kWideBlockBytes = 128 * 1024;
+
 struct Method {
   // The problem's. For bfloat16, a target with dot products rounds both operands to it.
   Dtype dtype;
@@ -50,7 +53,9 @@ struct Method {
   int threads;
   // Whether b, or c, has to come from beyond the L2 cache.
   bool is_cold = false;
-  // Whether a does.
+  // Null, or kWideBlockBytes of scratch for each of the threads, which makes a large c quicker.
+  char* wide_blocks = nullptr;
+  // Whether a comes from beyond the L2 cache.
   bool left_is_cold = false;
 };
 

@@ -32,7 +32,7 @@ class Worker {
   Worker(const MlpProblem& problem, const Split& split, Arena& arena, bool is_forward)
       : problem(problem),
         team(problem.team),
-        method(method_of(problem, split)),
+        method(method_of<T>(problem, split, arena)),
         is_forward(is_forward) {
     for (int l = 0; l < problem.depth; ++l) widest = larger(widest, problem.layers[l].out);
     const Index in = problem.layers[0].in;
@@ -233,7 +233,7 @@ class Backward : Worker<T> {
       below = this->read_input(tile);
     }
     share.add_product(layer.weight, tile.first == tile.run.begin, grad, below, tile.count,
-                      layer.out, layer.in);
+                      layer.out, layer.in, this->method);
 
     if (l > 0 || !problem.dx.data) return;
     const Index stride = this->dx_stride;

@@ -150,9 +150,11 @@ class Backward : SequenceWorker<T, Cell> {
     } else {
       share.add_columns(problem.bias_hh, d_hidden_, lines);
     }
-    share.add_product(problem.weight_hh, is_first, d_hidden_, before_, lines, gates, hidden);
+    share.add_product(problem.weight_hh, is_first, d_hidden_, before_, lines, gates, hidden,
+                      method);
     if (problem.weight_ih.gradient) this->gather_input(tile, first, steps);
-    share.add_product(problem.weight_ih, is_first, d_input_, this->input, lines, gates, problem.in);
+    share.add_product(problem.weight_ih, is_first, d_input_, this->input, lines, gates, problem.in,
+                      method);
     if (!problem.dx.data) return;
     multiply<T>({this->input, {}}, d_input_.strided(), {this->weight(tile.run, Source::kInput)},
                 {lines, problem.in, gates}, method);

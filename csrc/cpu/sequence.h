@@ -56,7 +56,7 @@ class SequenceWorker {
                  Index step_multiple)
       : problem(problem),
         team(problem.team),
-        method(method_of(problem, split)),
+        method(method_of<T>(problem, split, arena)),
         hidden(problem.hidden),
         gates(Cell::kGates * hidden),
         tile_rows(

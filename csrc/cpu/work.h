@@ -40,14 +40,18 @@ MARLX_INLINE bool has_large_weights(const Problem& problem) {
   return work_of(problem).weights * Index{sizeof(T)} > 2 * kCachedBytes;
 }
 
-template <class Problem>
-MARLX_INLINE Method method_of(const Problem& problem, const Split& split) {
+template <class T, class Problem>
+MARLX_INLINE Method method_of(const Problem& problem, const Split& split, Arena& arena) {
   const Work work = work_of(problem);
   // Between two steps no other set's weights are used.
   const Index sets = problem.team.ensembles * problem.team.sets;
   const Index competing = work.steps > 1 ? 1 : ceil_div(sets, split.parts());
-  const Index bytes = competing * work.weights * bytes_of(problem.dtype) / split.product_threads();
-  return {problem.dtype, split.product_threads(), bytes > kCachedBytes};
+  const int threads = split.product_threads();
+  const Index bytes = competing * work.weights * bytes_of(problem.dtype) / threads;
+
+  char* wide_blocks =
+      has_large_weights<T>(problem) ? arena.take<char>(threads * kWideBlockBytes) : nullptr;
+  return {problem.dtype, threads, bytes > kCachedBytes, wide_blocks};
 }
 
 }  // namespace marlx::cpu::MARLX_TARGET
