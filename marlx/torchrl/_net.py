@@ -101,12 +101,12 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
     def _tables(self) -> list[Table] | None:
         """The dicts that ``_tree`` reads, if those are all."""
         tables: list[Table] = []
-        pending = [self.params._param_td] if self.use_td_params else []
+        pending: list[Any] = [self.params._param_td] if self.use_td_params else []
         while pending:
             params = pending.pop()
             if type(params) is not TensorDict:
                 return None
-            tables += (vars(params), params._tensordict)
+            tables += (params.__dict__, params._tensordict)
             pending += (v for v in params._tensordict.values() if not isinstance(v, Tensor))
         return tables
 
