@@ -72,7 +72,9 @@ def test_float32_is_as_accurate_as_torch(device, agents, rows, sizes, mode):
 @pytest.mark.parametrize(
     ("rows", "sizes"), [(395, (2051, 531, 3)), (150, (300, 1301, 70))], ids=["input", "hidden"]
 )
-def test_a_layer_too_wide_for_the_caches(device, set_threads, threads, dtype, rows, sizes):
+def test_layers_too_wide_for_the_caches_are_as_accurate_as_torch(
+    device, set_threads, threads, dtype, rows, sizes
+):
     set_threads(threads)
     x = torch.randn(rows, 1, sizes[0], device=device, dtype=dtype)
     check_network(x, random_network(1, sizes, device, dtype), nn.Tanh(), 1)
