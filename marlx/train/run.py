@@ -61,6 +61,17 @@ class Run(ExitStack):
         self._make_env, self.out, self.config, self._resume = make_env, out, config, resume
         self._device = torch.device(config.device)
 
+    def __exit__(self, *exception: Any) -> bool:
+        # tensordict turns a Ctrl-C inside `with params.to_module(...)`, as in any loss, into a
+        # RuntimeError.
+        cause = exception[1]
+        while type(cause) is RuntimeError:
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt) and cause is not exception[1]:
+            super().__exit__(type(cause), cause, cause.__traceback__)
+            raise cause from None
+        return bool(super().__exit__(*exception))
+
     def __enter__(self) -> Self:
         with closing(self._make_env(1)) as env:
             self.config.check(env)

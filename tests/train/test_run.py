@@ -233,3 +233,16 @@ def test_another_experiment_cannot_resume_or_overwrite(stored):
     with pytest.raises(Refusal, match="already holds a run"):
         recipe.train(make_env, stored, config)
     assert column(stored, "frames") == [0, 16]
+
+
+@pytest.mark.parametrize("name", ["mappo", "masac", "iql"])
+def test_ctrl_c_inside_a_loss_stays_an_interrupt(name, tmp_path, monkeypatch):
+    def interrupted_update(learner, _):
+        layer = torch.nn.Linear(1, 1)
+        with TensorDict.from_module(layer).to_module(layer):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Learner, "_update", interrupted_update)
+    recipe, make_env, config = small(name)
+    with pytest.raises(KeyboardInterrupt):
+        recipe.train(make_env, tmp_path, config)
