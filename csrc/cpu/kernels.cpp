@@ -8,7 +8,8 @@ namespace marlx::cpu::MARLX_TARGET {
 namespace {
 
 Index fma_burst(Index iterations, int threads) {
-  constexpr int kChains = kRegisters * 3 / 4;
+  // Vec stays in registers only as far as its loops are unrolled.
+  constexpr int kChains = kRegisters == 32 ? 16 : 12;
   using Chains = Vec<float, kChains>;
   in_parallel(threads, threads, [=](int) {
     // Volatile, and a different start for each chain, so that the compiler can fold nothing.
