@@ -35,11 +35,11 @@ class Gradients {
 
     // Adds grad^T input, for grad [rows, out] and input [rows, in], to a matrix's gradient.
     void add_product(const Parameter& weight, bool is_first, Rows<const T> grad,
-                     Rows<const T> input, Index rows, Index out, Index in, Method method) {
+                     const StoredMatrix& input, Index rows, Index out, Index in, Method method) {
       if (!weight.gradient) return;
       const auto c = Output<T>::adding_if(!is_first, {target(all_.slot_of(weight)), in});
       method.is_cold = (out + rows) * in * Index{sizeof(T)} > kCachedBytes / 2;
-      multiply(c, grad.strided().transposed(), {input.strided()}, {out, in, rows}, method);
+      multiply(c, StoredMatrix(grad).transposed(), {input}, {out, in, rows}, method);
     }
 
     // Adds the column sums of grad, times `factor` if that is present, to a vector's gradient.

@@ -11,11 +11,13 @@ namespace marlx::cpu::MARLX_TARGET {
 
 enum class Bfloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+// A bfloat16 on its way to a dot product, for which a denormal number is as good as zero.
+enum class PairHalf : std::uint16_t {};
 // Two bfloat16 that are neighbours along a product's depth, the first in the low bits.
 using Pair = std::uint32_t;
 
 template <class S>
-concept Half = std::is_same_v<S, Bfloat16> || std::is_same_v<S, Float16>;
+concept Half = std::is_enum_v<S>;
 
 namespace simd {
 
@@ -32,6 +34,8 @@ MARLX_INLINE Words rounded_to_bfloat16(Floats value) {
 MARLX_INLINE Floats widen(Bfloat16, Halves halves) {
 #if defined(MARLX_AVX2)  // GCC would extend each half of the register by itself
   return Floats(Words(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+#elif defined(MARLX_AVX512)
+  return Floats(Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves))) << 16);
 #else
   return Floats(__builtin_convertvector(halves, Words) << 16);
 #endif
@@ -39,6 +43,14 @@ MARLX_INLINE Floats widen(Bfloat16, Halves halves) {
 
 MARLX_INLINE Halves narrow(Bfloat16, Floats value) {
   return __builtin_convertvector(rounded_to_bfloat16(value) >> 16, Halves);
+}
+
+MARLX_INLINE Halves narrow(PairHalf, Floats value) {
+#if defined(__AVX512BF16__)
+  return Halves(_mm512_cvtneps_pbh(value));
+#else
+  return narrow(Bfloat16{}, value);
+#endif
 }
 
 // The portable forms move float16's fields by 13 bits, and its exponent by the biases' difference.
@@ -91,7 +103,9 @@ MARLX_INLINE void store(S* to, Floats value) {
 template <Half S>
 MARLX_INLINE Floats load_first(const S* from, Index count) {
   if (count == kLanes<float>) return load(from);
-#if defined(MARLX_AVX2) || defined(MARLX_AVX512)
+#if defined(MARLX_AVX512)
+  return widen(S{}, Halves(_mm256_maskz_loadu_epi16(first_lanes<float>(count), from)));
+#elif defined(MARLX_AVX2)
   // Masks count words, so an odd last element is added by itself.
   const Floats words = load_first(reinterpret_cast<const float*>(from), count / 2);
   Halves halves, lane;
@@ -112,8 +126,12 @@ MARLX_INLINE Floats load_first(const S* from, Index count) {
 
 template <Half S>
 MARLX_INLINE void store_first(S* to, Floats value, Index count) {
+#if defined(MARLX_AVX512)
+  _mm256_mask_storeu_epi16(to, first_lanes<float>(count), __m256i(narrow(S{}, value)));
+#else
   if (count == kLanes<float>) return store(to, value);
   store_in_pieces<sizeof(S)>(to, narrow(S{}, value), count * sizeof(S));
+#endif
 }
 
 template <Half S, class OffsetOf>
@@ -140,7 +158,13 @@ MARLX_INLINE auto load_strided(const S* from, Index stride, Index count) {
 template <class S>
 MARLX_INLINE Register<Pair> pair_up(Floats first, Floats second) {
   if constexpr (std::is_same_v<S, Bfloat16>) return Words(first) >> 16 | Words(second);
+#if defined(__AVX512BF16__)
+  const Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m512i sources = __m512i(lane | (lane + 16) << 16);
+  return Words(_mm512_permutexvar_epi16(sources, __m512i(_mm512_cvtne2ps_pbh(second, first))));
+#else
   return rounded_to_bfloat16(first) >> 16 | (rounded_to_bfloat16(second) & 0xffff0000);
+#endif
 }
 
 template <class V>

@@ -19,8 +19,6 @@ constexpr Index kWideRowBytes = 512, kWideBlockRows = 96 * kTileRows;
 // Up to this many rows, packing b costs more than it saves. b is then read in shallow blocks,
 // which follow its rows through memory.
 constexpr Index kInPlaceRows = 2 * kTileRows, kInPlaceBytes = 32768, kLeastInPlaceDepth = 32;
-// Rounding to pairs repays from this many rows and this depth.
-constexpr Index kLeastForPairs = 8;
 
 template <class T, class E>
 void multiply_panels(const Output<T>& c, Strided<E> a, const Panels<E>& b, Extent extent,
@@ -41,7 +39,8 @@ void multiply_panels(const Output<T>& c, Strided<E> a, const Panels<E>& b, Exten
 template <class T, class E, class S>
 class Blocks {
  public:
-  Blocks(Strided<T> a, Strided<S> b, const void* packed, Extent extent, const Method& method)
+  Blocks(const StoredMatrix& a, Strided<S> b, const void* packed, Extent extent,
+         const Method& method)
       : a_(a), b_(b), packed_(packed), extent_(extent), method_(method) {
     const auto [rows, columns, depth] = extent;
     const bool follows_rows = !packed && b.column == 1, compact = depth * b.row <= kBlockSize;
@@ -78,9 +77,12 @@ class Blocks {
     for (Index r = 0; r < extent_.rows; r += block_.rows) {
       for (Index k = 0; k < extent_.depth; k += slab_depth_) {
         if constexpr (kInPairs) {
-          multiply_slab(c, left_in_pairs(left, a_.from(r, k), rows_at(r), depth_at(k)), r, k);
+          const auto pairs = with_left([&](auto a) MARLX_INLINE_LAMBDA {
+            return left_in_pairs(left, a.from(r, k), rows_at(r), depth_at(k));
+          });
+          multiply_slab(c, pairs, r, k);
         } else {
-          multiply_slab(c, a_.from(r, k), r, k);
+          multiply_slab(c, a_.as<T>().from(r, k), r, k);
         }
       }
     }
@@ -90,6 +92,13 @@ class Blocks {
   static constexpr bool kInPairs = kDepthOf<E> == 2;
   static constexpr Index kWidth = kPanelWidth<E>, kBlockSize = kBlockBytes / sizeof(E);
   static constexpr Index kWideBlockSize = kWideBlockBytes / sizeof(E);
+
+  MARLX_INLINE auto with_left(auto body) const {
+    if constexpr (kInPairs) {
+      if (is_half(a_.dtype)) return body(a_.as<Bfloat16>());
+    }
+    return body(a_.as<T>());
+  }
 
   Index rows_at(Index r) const { return smaller(block_.rows, extent_.rows - r); }
   Index depth_at(Index k) const { return smaller(block_.depth, extent_.depth - k); }
@@ -149,10 +158,11 @@ class Blocks {
     const Index rows = rows_at(r), from = rows * n / extent_.columns;
     const Index count = rows * (n + width_at(n)) / extent_.columns - from;
     if (k += block_.depth; k >= extent_.depth) k = 0, r += rows;
-    return Region::of(a_, r + from, k, count, depth_at(k));
+    return with_left(
+        [&](auto a) MARLX_INLINE_LAMBDA { return Region::of(a, r + from, k, count, depth_at(k)); });
   }
 
-  const Strided<T> a_;
+  const StoredMatrix a_;
   const Strided<S> b_;
   const void* const packed_;
   const Extent extent_;
@@ -198,16 +208,21 @@ void multiply_dots(Output<T> c, Strided<T> a, Strided<S> b, Extent extent, bool 
   }
 }
 
-// Compares the two forms' costs, in FMA instructions. The weights were measured on Zen 3.
+// Compares the two forms' costs, in FMA instructions. The weights were measured on Zen 5 for
+// AVX-512, and on Zen 3 for the rest.
 template <class T>
 bool prefers_dots(Extent extent, bool in_pairs) {
-  constexpr Index kL = kLanes<T>, kHorizontalSum = 4, kTransposeRegister = 5;
+  constexpr bool kWide = kVectorBytes == 64;
+  constexpr Index kL = kLanes<T>, kTransposeRegister = 5;
+  constexpr Index kHorizontalSum = kWide ? 2 : 4, kBlockSetUp = kWide ? 250 : 0;
+  // Dot products load more for each FMA.
+  constexpr Index kDotEighths = kWide ? 8 : 9;
   const auto [rows, columns, depth] = extent;
-  // Dot products load more for each FMA, which costs them an eighth.
-  const Index per_dot = ceil_div(depth, kL) * 9 / 8 + kHorizontalSum;
+  const Index per_dot = ceil_div(depth, kL) * kDotEighths / 8 + kHorizontalSum;
   const Index dots = rows * round_up(columns, kDotColumns) * per_dot;
   const Index steps = in_pairs ? ceil_div(depth, 2) : depth;
-  return dots < ceil_div(columns, kL) * steps * (larger(rows, 4) + kTransposeRegister);
+  return dots <
+         kBlockSetUp + ceil_div(columns, kL) * steps * (larger(rows, 4) + kTransposeRegister);
 }
 
 // Whether a product of T and S can be one of pairs on this target.
@@ -215,12 +230,13 @@ template <class T, class S>
 constexpr bool kHasPairs = kHasBfloat16Dots && simd::kIsFloat<T> && !std::is_same_v<S, Float16>;
 
 template <class T, class S>
-void multiply_serially(const Output<T>& c, Strided<T> a, Strided<S> b, const void* packed,
+void multiply_serially(const Output<T>& c, const StoredMatrix& a, Strided<S> b, const void* packed,
                        Extent extent, const Method& method) {
-  const bool in_pairs = kHasPairs<T, S> && method.dtype == Dtype::kBfloat16 &&
-                        (packed || smaller(extent.rows, extent.depth) >= kLeastForPairs);
-  if (!packed && a.column == 1 && b.row == 1 && prefers_dots<T>(extent, in_pairs)) {
-    return multiply_dots(c, a, b, extent, method.is_cold);
+  const bool is_free = !packed && !is_half(a.dtype);
+  const bool in_pairs =
+      method.in_pairs && (!is_free || smaller(extent.rows, extent.depth) >= kLeastForPairs);
+  if (is_free && a.column == 1 && b.row == 1 && prefers_dots<T>(extent, in_pairs)) {
+    return multiply_dots(c, a.as<T>(), b, extent, method.is_cold);
   }
   if constexpr (kHasPairs<T, S>) {
     if (in_pairs) return Blocks<T, Pair, S>(a, b, packed, extent, method).multiply(c);
@@ -228,32 +244,27 @@ void multiply_serially(const Output<T>& c, Strided<T> a, Strided<S> b, const voi
   Blocks<T, T, S>(a, b, packed, extent, method).multiply(c);
 }
 
-template <class T>
-bool packs_in_pairs(Dtype dtype) {
-  return kHasPairs<T, Bfloat16> && dtype == Dtype::kBfloat16;
-}
-
 }  // namespace
 
 template <class T>
-void pack(T* to, const StoredMatrix& b, Index depth, Index columns) {
+void pack(T* to, const StoredMatrix& b, Index depth, Index columns, const Method& method) {
   b.visit<T>([&]<class S>(Strided<S> matrix) {
-    if constexpr (kHasPairs<T, S> && Half<S>) {
-      pack_panels(reinterpret_cast<Pair*>(to), matrix, depth, columns);
-    } else {
-      pack_panels(to, matrix, depth, columns);
+    if constexpr (kHasPairs<T, S>) {
+      if (method.in_pairs)
+        return void(pack_panels(reinterpret_cast<Pair*>(to), matrix, depth, columns));
     }
+    pack_panels(to, matrix, depth, columns);
   });
 }
 
 template <class T>
-void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent,
+void multiply(const Output<T>& c, const StoredMatrix& a, const Right<T>& b, Extent extent,
               const Method& method) {
   const auto multiply_part = [&](int part, Index r, Index n, Index rows, Index columns) {
     Method own = method;
     if (own.wide_blocks) own.wide_blocks += part * kWideBlockBytes;
     const Index depth = extent.depth;
-    const Index elements = packs_in_pairs<T>(b.matrix.dtype) ? ceil_div(depth, 2) : depth;
+    const Index elements = ceil_div(depth, 1 + method.in_pairs);
     b.matrix.template visit<T>([&](auto matrix) {
       multiply_serially(c.from(r, n), a.from(r, 0), matrix.from(0, n),
                         b.packed ? b.packed + n * elements : nullptr, {rows, columns, depth}, own);
@@ -277,11 +288,11 @@ void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent
   });
 }
 
-template void pack(float*, const StoredMatrix&, Index, Index);
-template void pack(double*, const StoredMatrix&, Index, Index);
-template void multiply(const Output<float>&, Strided<float>, const Right<float>&, Extent,
+template void pack(float*, const StoredMatrix&, Index, Index, const Method&);
+template void pack(double*, const StoredMatrix&, Index, Index, const Method&);
+template void multiply(const Output<float>&, const StoredMatrix&, const Right<float>&, Extent,
                        const Method&);
-template void multiply(const Output<double>&, Strided<double>, const Right<double>&, Extent,
+template void multiply(const Output<double>&, const StoredMatrix&, const Right<double>&, Extent,
                        const Method&);
 
 }  // namespace marlx::cpu::MARLX_TARGET

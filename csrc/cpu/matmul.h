@@ -35,20 +35,15 @@ struct Right {
   const T* packed = nullptr;
 };
 
-template <class T>
-MARLX_INLINE Index packed_size(Index depth, Index columns) {
-  return depth * round_up(columns, kPanelWidth<T>);
-}
-
-template <class T>
-void pack(T* to, const StoredMatrix& b, Index depth, Index columns);
+// Rounding to pairs repays from this many rows and this depth.
+constexpr Index kLeastForPairs = 8;
 
 // Too much for the stack of a thread, which may have only 128 KiB.
 constexpr Index kWideBlockBytes = 128 * 1024;
 
 struct Method {
-  // The problem's. For bfloat16, a target with dot products rounds both operands to it.
-  Dtype dtype;
+  // Whether both operands may be rounded to bfloat16, for a target that has dot products of pairs.
+  bool in_pairs;
   // More than one splits a large product between them.
   int threads;
   // Whether b, or c, has to come from beyond the L2 cache.
@@ -59,9 +54,17 @@ struct Method {
   bool left_is_cold = false;
 };
 
-// One of a's strides is 1, and c may overlap only its addend.
 template <class T>
-void multiply(const Output<T>& c, Strided<T> a, const Right<T>& b, Extent extent,
+MARLX_INLINE Index packed_size(Index depth, Index columns, const Method& method) {
+  return ceil_div(depth, 1 + method.in_pairs) * round_up(columns, kPanelWidth<T>);
+}
+
+template <class T>
+void pack(T* to, const StoredMatrix& b, Index depth, Index columns, const Method& method);
+
+// a is of T or, in pairs, of bfloat16; one of its strides is 1. c may overlap only its addend.
+template <class T>
+void multiply(const Output<T>& c, const StoredMatrix& a, const Right<T>& b, Extent extent,
               const Method& method);
 
 }  // namespace marlx::cpu::MARLX_TARGET

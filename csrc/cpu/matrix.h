@@ -1,8 +1,6 @@
 // Two-dimensional views, and the scratch memory behind them.
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/target.h"
 
 namespace marlx::cpu::MARLX_TARGET {
@@ -30,7 +28,6 @@ struct Rows {
     return {data ? data + r * stride + c : nullptr, stride};
   }
   MARLX_INLINE operator Rows<const T>() const { return {data, stride}; }
-  MARLX_INLINE Strided<std::remove_const_t<T>> strided() const { return {data, stride, 1}; }
 };
 
 // The size of as few, about equal, parts of at most `most` as cover `size`.

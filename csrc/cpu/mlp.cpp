@@ -46,8 +46,11 @@ class Worker {
     tile_rows = equal_tile_rows(split.longest_run(), tile_rows);
     const bool copy_repays = problem.layers[0].out > kMostInPlaceOutputs &&
                              tile_rows * in * Index{sizeof(T)} <= kCachedBytes;
-    x_stride = copy_repays ? 0 : stride_in_place(problem.x, team.input_mask, in);
-    dx_stride = stride_in_place(problem.dx, team.input_mask, in);
+    // A product converts its right operand as it packs it, but its left one only to pairs.
+    const bool needs_widening = is_forward && (!method.in_pairs || tile_rows < kLeastForPairs);
+    const bool copies_x = is_half(problem.dtype) ? needs_widening : copy_repays && !method.in_pairs;
+    x_stride = copies_x ? 0 : stride_in_place(problem.x, team.input_mask, in);
+    dx_stride = result_stride(problem.dx, team.input_mask, in);
     const bool copies = !x_stride || (problem.dx.data && !dx_stride);
     input = as_rows(arena.take_rows<T>(copies ? tile_rows : 0, in).data, in);
     outputs[0] = take_tile(arena, true);
@@ -63,7 +66,7 @@ class Worker {
         split.longest_run() < kLeastPackedTiles * tile_rows ? 0 : kMostPackedBytes / sizeof(T);
     for (int l = is_forward || problem.dx.data ? 0 : 1; l < problem.depth; ++l) {
       const auto [rows, columns, depth] = extent(l, tile_rows);
-      const Index size = packed_size<T>(depth, columns);
+      const Index size = packed_size<T>(depth, columns, method);
       // A narrow output is better off with dot products on the weights as they are.
       if (columns < kLanes<T> || size > room) continue;
       packed[l] = arena.take<T>(size);
@@ -72,8 +75,10 @@ class Worker {
   }
 
   Index stride_in_place(const Batch& batch, const Batch& mask, Index width) const {
-    return width < kLeastInPlaceWidth ? 0
-                                      : RowTile::stride_in_place(team, problem.dtype, batch, mask);
+    return width < kLeastInPlaceWidth ? 0 : RowTile::stride_in_place(team, batch, mask);
+  }
+  Index result_stride(const Batch& batch, const Batch& mask, Index width) const {
+    return is_half(problem.dtype) ? 0 : stride_in_place(batch, mask, width);
   }
 
   Extent extent(int l, Index rows) const {
@@ -101,21 +106,22 @@ class Worker {
   void select_weights(const Run& run) {
     for (int l = 0; l < problem.depth; ++l) {
       const auto [rows, columns, depth] = extent(l, tile_rows);
-      if (packed[l]) pack(packed[l], weight(run, l), depth, columns);
+      if (packed[l]) pack(packed[l], weight(run, l), depth, columns, method);
       biases[l].select(run.ensemble, run.set);
       norm_weights[l].select(run.ensemble, run.set);
       norm_biases[l].select(run.ensemble, run.set);
     }
   }
 
-  void through_weight(const Output<T>& to, Rows<T> from, const RowTile& tile, int l) const {
+  void through_weight(const Output<T>& to, const StoredMatrix& from, const RowTile& tile,
+                      int l) const {
     Method how = method;
     how.left_is_cold = is_forward && l == 0 && x_stride;
-    multiply(to, from.strided(), {weight(tile.run, l), packed[l]}, extent(l, tile.count), how);
+    multiply(to, from, {weight(tile.run, l), packed[l]}, extent(l, tile.count), how);
   }
 
-  Rows<T> read_input(const RowTile& tile) const {
-    if (x_stride) return tile.in_place<T>(problem.x, x_stride);
+  StoredMatrix read_input(const RowTile& tile) const {
+    if (x_stride) return {tile.at(problem.x, 0, 0), x_stride, 1, problem.dtype};
     tile.gather(input, problem.x, team.input_mask, 0, problem.layers[0].in);
     return input;
   }
@@ -152,11 +158,11 @@ class Forward : Worker<T> {
   void operator()(const Run& run) {
     this->select_weights(run);
     for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
-      Rows<T> values = this->read_input(tile);
+      StoredMatrix values = this->read_input(tile);
       const int last = problem.depth - 1;
       for (int l = 0; l < last; ++l) values = apply_layer(tile, l, values, output(l));
       const Index width = problem.layers[last].out;
-      if (const Index stride = this->stride_in_place(problem.y, team.output_mask, width)) {
+      if (const Index stride = this->result_stride(problem.y, team.output_mask, width)) {
         return void(apply_layer(tile, last, values, tile.in_place<T>(problem.y, stride)));
       }
       tile.scatter(problem.y, apply_layer(tile, last, values, output(last)), team.output_mask, 0,
@@ -165,7 +171,7 @@ class Forward : Worker<T> {
   }
 
  private:
-  Rows<T> apply_layer(const RowTile& tile, int l, Rows<T> from, Rows<T> to) {
+  Rows<T> apply_layer(const RowTile& tile, int l, const StoredMatrix& from, Rows<T> to) {
     const Layer& layer = problem.layers[l];
     this->through_weight(Output<T>::with_bias(to, this->biases[l].data()), from, tile, l);
 
@@ -223,7 +229,7 @@ class Backward : Worker<T> {
     const Rows<T> grad = output(l);
     share.add_columns(layer.bias, grad, tile.count);
 
-    Rows<T> below = input;
+    StoredMatrix below = input;
     if (l > lowest_) {
       this->through_weight({output(l - 1), {}}, grad, tile, l);
       below = undo_epilogue(tile, l - 1, share);

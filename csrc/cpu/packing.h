@@ -89,6 +89,31 @@ void pair_rows(Rows<Pair> to, Rows<const S> from, Index depth, Index width) {
   }
 }
 
+// Joins the neighbours in each of the contiguous rows, and an odd last element with a zero.
+template <class S>
+Strided<Pair> pair_columns(Pair* to, Rows<const S> from, Index rows, Index depth) {
+  const Index pairs = ceil_div(depth, 2);
+  for (Index r = 0; r < rows; ++r) {
+    to[(r + 1) * pairs - 1] = 0;
+    if (Half<S> && depth >= kLanes<Bfloat16>) {
+      copy_row(reinterpret_cast<std::uint16_t*>(to + r * pairs),
+               reinterpret_cast<const std::uint16_t*>(from[r]), depth);
+    } else {
+      copy_row(reinterpret_cast<PairHalf*>(to + r * pairs), from[r], depth);
+    }
+  }
+  return {to, pairs, 1};
+}
+
+// The left operand, one of whose strides is 1. `to` has room for its rows in whole registers.
+template <class S>
+MARLX_INLINE Strided<Pair> left_in_pairs(Pair* to, Strided<S> a, Index rows, Index depth) {
+  if (a.column == 1) return pair_columns<S>(to, {a.data, a.row}, rows, depth);
+  const Index stride = round_up(rows, kLanes<Pair>);
+  pair_rows<S>({to, stride}, {a.data, a.column}, depth, rows);
+  return {to, 1, stride};
+}
+
 template <class S>
 void pack_panel_in_pairs(Pair* to, Strided<S> b, Index depth, Index width) {
   constexpr Index kWidth = kPanelWidth<Pair>;
@@ -98,6 +123,16 @@ void pack_panel_in_pairs(Pair* to, Strided<S> b, Index depth, Index width) {
     // Such weights are pairs as they lie.
     const Strided<Pair> pairs{reinterpret_cast<const Pair*>(b.data), 1, b.column / 2};
     return pack_panel(to, pairs, depth / 2, width);
+  }
+  if (b.row == 1) {
+    constexpr Index kPiece = 64;
+    for (Index k = 0; k < depth; k += kPiece) {
+      const Index piece = smaller(kPiece, depth - k);
+      alignas(kCacheLineBytes) Pair joined[kPiece / 2 * kWidth];
+      const Strided<Pair> pairs = pair_columns<S>(joined, {b.data + k, b.column}, width, piece);
+      pack_panel(to + k / 2 * kWidth, pairs.transposed(), ceil_div(piece, 2), width);
+    }
+    return;
   }
   constexpr Index kPiece = 32;
   for (Index k = 0; k < depth; k += kPiece) {
@@ -120,21 +155,6 @@ MARLX_INLINE Panels<E> pack_panels(E* to, Strided<S> b, Index depth, Index colum
     }
   }
   return panels;
-}
-
-// The left operand, one of whose strides is 1. `to` has room for its rows in whole registers.
-MARLX_INLINE Strided<Pair> left_in_pairs(Pair* to, Strided<float> a, Index rows, Index depth) {
-  if (a.column != 1) {
-    const Index stride = round_up(rows, kLanes<Pair>);
-    pair_rows<float>({to, stride}, {a.data, a.column}, depth, rows);
-    return {to, 1, stride};
-  }
-  const Index pairs = ceil_div(depth, 2);
-  for (Index r = 0; r < rows; ++r) {
-    to[(r + 1) * pairs - 1] = 0;
-    copy_row(reinterpret_cast<Bfloat16*>(to + r * pairs), a.data + r * a.row, depth);
-  }
-  return {to, pairs, 1};
 }
 
 }  // namespace marlx::cpu::MARLX_TARGET

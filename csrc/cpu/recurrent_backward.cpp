@@ -18,7 +18,7 @@ class Backward : SequenceWorker<T, Cell> {
   Backward(const RecurrentProblem& problem, const Split& split, Arena& arena)
       : Base(problem, split, arena, has_large_weights<T>(problem) ? kLargeChunk : kChunk,
              kInterval),
-        packed_(packs(problem, split) ? arena.take<T>(packed_size<T>(gates, hidden)) : nullptr),
+        packed_(packs(split) ? arena.take<T>(packed_size<T>(gates, hidden, method)) : nullptr),
         before_(arena.take_rows<T>(this->chunk_lines, Cell::kStates * hidden)),
         d_input_(arena.take_rows<T>(this->chunk_lines, gates)),
         d_hidden_(Cell::kAddsProjections ? d_input_ : arena.take_rows<T>(this->chunk_lines, gates)),
@@ -28,7 +28,7 @@ class Backward : SequenceWorker<T, Cell> {
 
   void operator()(const Run& run, Share& share) {
     this->select_biases(run);
-    if (packed_) pack(packed_, this->weight(run, Source::kHidden), gates, hidden);
+    if (packed_) pack(packed_, this->weight(run, Source::kHidden), gates, hidden, method);
     for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       for (Index i = 0; i < tile.count; ++i) zero_row(d_state_[i], Cell::kStates * hidden);
       for (Index end = problem.steps; end > 0;) {
@@ -47,7 +47,9 @@ class Backward : SequenceWorker<T, Cell> {
 
  private:
   // Packed, W_hh is a tenth quicker to use; it may add a tenth to the memory that forward saved.
-  static bool packs(const RecurrentProblem& problem, const Split& split) {
+  // One that has to be converted would otherwise be packed again at every step.
+  bool packs(const Split& split) const {
+    if (is_half(problem.dtype) || method.in_pairs) return problem.steps >= kLeastPackedSteps;
     const Index lines = problem.team.total_rows() * problem.steps / split.parts();
     return problem.steps > 1 && lines >= 10 * problem.hidden;
   }
@@ -118,7 +120,7 @@ class Backward : SequenceWorker<T, Cell> {
       }
     }
     if (step > 0 || problem.d_state[0].data) {
-      multiply(Output<T>::adding_if(true, d_state_), d_hidden_.from(line).strided(),
+      multiply(Output<T>::adding_if(true, d_state_), d_hidden_.from(line),
                {this->weight(tile.run, Source::kHidden), packed_}, {tile.count, hidden, gates},
                method);
     }
@@ -156,7 +158,7 @@ class Backward : SequenceWorker<T, Cell> {
     share.add_product(problem.weight_ih, is_first, d_input_, this->input, lines, gates, problem.in,
                       method);
     if (!problem.dx.data) return;
-    multiply<T>({this->input, {}}, d_input_.strided(), {this->weight(tile.run, Source::kInput)},
+    multiply<T>({this->input, {}}, d_input_, {this->weight(tile.run, Source::kInput)},
                 {lines, problem.in, gates}, method);
     for (Index s = 0; s < steps; ++s) {
       tile.scatter(problem.dx, this->input.from(s * tile.count), problem.team.input_mask, first + s,

@@ -7,26 +7,26 @@ namespace {
 // Enough lines to repay packing W_ih for each chunk. Enough rows to hide the streaming of W_hh, and
 // few enough to leave it room in the L2 cache.
 constexpr Chunk kChunk{12 * kTileRows, 4 * kTileRows};
-// W_hh is used at every step, so it is packed once, unless the sequence is too short to repay it.
-constexpr Index kLeastPackedSteps = 4;
 
 template <class T, class Cell>
 class Forward : SequenceWorker<T, Cell> {
   using Base = SequenceWorker<T, Cell>;
-  using Base::problem, Base::hidden, Base::gates;
+  using Base::problem, Base::hidden, Base::gates, Base::method;
 
  public:
   Forward(const RecurrentProblem& problem, const Split& split, Arena& arena)
       : Base(problem, split, arena, has_large_weights<T>(problem) ? kLargeChunk : kChunk, 1),
-        packed_(problem.steps < kLeastPackedSteps ? nullptr
-                                                  : arena.take<T>(packed_size<T>(hidden, gates))),
+        packed_(problem.steps < kLeastPackedSteps
+                    ? nullptr
+                    : arena.take<T>(packed_size<T>(hidden, gates, method))),
         from_input_(arena.take_rows<T>(this->chunk_lines, gates)),
         from_hidden_(arena.take_rows<T>(this->tile_rows, gates)),
         state_(arena.take_rows<T>(this->tile_rows, Cell::kStates * hidden)) {}
 
   void operator()(const Run& run) {
     this->select_biases(run);
-    if (packed_) pack(packed_, this->weight(run, Source::kHidden).transposed(), hidden, gates);
+    if (packed_)
+      pack(packed_, this->weight(run, Source::kHidden).transposed(), hidden, gates, method);
     for_each_tile(problem, run, this->tile_rows, [&](const RowTile& tile) {
       for (Index first = 0; first < problem.steps; first += this->chunk_steps) {
         const Index steps = smaller(this->chunk_steps, problem.steps - first);
@@ -49,9 +49,13 @@ class Forward : SequenceWorker<T, Cell> {
       kept = {};
     }
     for (Index i = 0; i < tile.count; ++i) {
-      if (i + 1 < tile.count) tile.prefetch(problem.y, i + 1, step, hidden);
+      tile.prefetch(problem.y, i, step, hidden);
+      if (!tile.is_active(i, step)) continue;
+      apply_cell(state_[i], kept.from(i).data, from_input[i], from_hidden_[i], hidden);
+    }
+    // Apart, since reading a row right after its masked store would stall the next cell.
+    for (Index i = 0; i < tile.count; ++i) {
       if (tile.is_active(i, step)) {
-        apply_cell(state_[i], kept.from(i).data, from_input[i], from_hidden_[i], hidden);
         tile.write_row(problem.y, i, step, state_[i], hidden);
       } else {
         tile.clear_row(problem.y, i, step, hidden);

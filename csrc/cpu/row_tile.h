@@ -54,11 +54,9 @@ class RowTile {
     if (batch.data && batch.feature == 1) prefetch_row(at(batch, i, step), width * bytes_);
   }
 
-  // How far apart the rows of every tile lie. Zero if that varies, or they need a conversion or
-  // mask.
-  static Index stride_in_place(const Team& team, Dtype dtype, const Batch& batch,
-                               const Batch& mask) {
-    if (is_half(dtype) || batch.feature != 1 || mask.data || team.active.data) return 0;
+  // How far apart the rows of every tile lie. Zero if that varies, or they need a mask.
+  static Index stride_in_place(const Team& team, const Batch& batch, const Batch& mask) {
+    if (batch.feature != 1 || mask.data || team.active.data) return 0;
     if (team.sets == team.agents) return team.rows == 1 ? 1 : batch.row;
     const bool is_even = team.rows == 1 || batch.row == team.agents * batch.agent;
     return team.sets == 1 && is_even ? batch.agent : 0;

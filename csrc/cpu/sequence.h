@@ -36,6 +36,9 @@ MARLX_INLINE T* kept_of(Span span, T* row) {
   return first - span.start;
 }
 
+// W_hh is used at every step, so it is packed once, unless the sequence is too short to repay it.
+constexpr Index kLeastPackedSteps = 4;
+
 enum class Source { kInput, kHidden };
 
 // About `lines` rows x steps, of at least `least_rows` rows if the run has them.
@@ -82,7 +85,7 @@ class SequenceWorker {
   void project(Rows<T> to, Rows<T> from, Index lines, const Run& run, Source source,
                const T* packed = nullptr) const {
     const bool is_hidden = source == Source::kHidden;
-    multiply(Output<T>::with_bias(to, (is_hidden ? bias_hh_ : bias_ih_).data()), from.strided(),
+    multiply(Output<T>::with_bias(to, (is_hidden ? bias_hh_ : bias_ih_).data()), from,
              {weight(run, source).transposed(), packed},
              {lines, gates, is_hidden ? hidden : problem.in}, method);
   }

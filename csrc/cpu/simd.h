@@ -153,13 +153,15 @@ MARLX_INLINE Register<T> load_blocks(const T* from, OffsetOf offset_of) {
 #endif
 }
 
-template <class T>
-MARLX_INLINE Block<T> sum_blocks(Register<T> value) {
-  Block<T> blocks[kBlocks];
-  memcpy(blocks, &value, sizeof value);
-  MARLX_UNROLL
-  for (int j = 1; j < kBlocks; ++j) blocks[0] += blocks[j];
-  return blocks[0];
+template <class T, class V>
+MARLX_INLINE Block<T> sum_blocks(V value) {
+  if constexpr (sizeof value == sizeof(Block<T>)) {
+    return value;
+  } else {
+    typename VectorOf<T, sizeof value / 2>::Type halves[2];
+    memcpy(halves, &value, sizeof value);
+    return sum_blocks<T>(halves[0] + halves[1]);
+  }
 }
 
 // Lane i of the interleaved low (kHalf 0) or high (1) halves of each block of a and b.

@@ -73,30 +73,30 @@ struct StoredMatrix {
   Index row, column;
   Dtype dtype;
 
+  MARLX_INLINE StoredMatrix(const void* data, Index row, Index column, Dtype dtype)
+      : data(data), row(row), column(column), dtype(dtype) {}
   template <class T>
-  MARLX_INLINE StoredMatrix(Strided<T> matrix)
-      : data(matrix.data),
-        row(matrix.row),
-        column(matrix.column),
-        dtype(simd::kIsFloat<T> ? Dtype::kFloat32 : Dtype::kFloat64) {}
+  MARLX_INLINE StoredMatrix(Rows<T> rows)
+      : StoredMatrix(rows.data, rows.stride, 1,
+                     sizeof(T) == 4 ? Dtype::kFloat32 : Dtype::kFloat64) {}
   MARLX_INLINE StoredMatrix(const Parameter& weight, Dtype dtype, Index ensemble, Index set)
-      : data(set_of(weight, dtype, ensemble, set)),
-        row(weight.out),
-        column(weight.in),
-        dtype(dtype) {}
+      : StoredMatrix(set_of(weight, dtype, ensemble, set), weight.out, weight.in, dtype) {}
 
-  MARLX_INLINE StoredMatrix transposed() const {
-    StoredMatrix other = *this;
-    other.row = column, other.column = row;
-    return other;
+  MARLX_INLINE StoredMatrix transposed() const { return {data, column, row, dtype}; }
+  MARLX_INLINE StoredMatrix from(Index r, Index c) const {
+    return {static_cast<const char*>(data) + (r * row + c * column) * bytes_of(dtype), row, column,
+            dtype};
+  }
+
+  template <class S>
+  MARLX_INLINE Strided<S> as() const {
+    return {static_cast<const S*>(data), row, column};
   }
 
   // Calls body(Strided<S>).
   template <class T, class Body>
   MARLX_INLINE void visit(Body body) const {
-    with_stored_type<T>(dtype, [&]<class S>(S) MARLX_INLINE_LAMBDA {
-      body(Strided<S>{static_cast<const S*>(data), row, column});
-    });
+    with_stored_type<T>(dtype, [&]<class S>(S) MARLX_INLINE_LAMBDA { body(as<S>()); });
   }
 };
 

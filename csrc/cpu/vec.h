@@ -143,10 +143,10 @@ MARLX_INLINE void prefetch_row(const char* row, Index bytes) {
   __builtin_prefetch(row + last);
 }
 
-// Either side may be a half type. The rows must not overlap.
+// Either side or both may be a half type. The rows must not overlap.
 template <class To, class From>
 MARLX_INLINE void copy_row(To* to, const From* from, Index width) {
-  constexpr Index kL = kLanes<std::conditional_t<Half<To>, From, To>>;
+  constexpr Index kL = kLanes<std::conditional_t<Half<To>, float, To>>;
   if (width < kL) return simd::store_first(to, simd::load_first(from, width), width);
   for (Index i = 0; i + kL < width; i += kL) simd::store(to + i, simd::load(from + i));
   simd::store(to + width - kL, simd::load(from + width - kL));

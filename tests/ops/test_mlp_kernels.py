@@ -80,6 +80,9 @@ def test_layers_too_wide_for_the_caches_are_as_accurate_as_torch(
     check_network(x, random_network(1, sizes, device, dtype), nn.Tanh(), 1)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 70), (torch.bfloat16, 71), (torch.float16, 70)]
+)
 @pytest.mark.parametrize("sets", [1, 3])
 @pytest.mark.parametrize(
     "cut",
@@ -92,9 +95,10 @@ def test_layers_too_wide_for_the_caches_are_as_accurate_as_torch(
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
     ],
 )
-def test_rows_wide_enough_to_be_used_in_place(device, sets, cut):
-    x = cut(torch.randn(20, 3, 90, device=device))[..., 5:75]
-    check_network(x, random_network(sets, (70, 20, 66), device), nn.Tanh(), 3)
+def test_rows_wide_enough_to_be_used_in_place(device, sets, cut, dtype, width):
+    x = torch.randn(20, 3, width, device=device).to(dtype)
+    x = cut(nn.functional.pad(x, (5, 15), value=torch.nan))[..., 5:-15]
+    check_network(x, random_network(sets, (width, 20, 66), device, dtype), nn.Tanh(), 3)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
@@ -114,6 +118,13 @@ def test_half_precision(device, set_threads, threads, sets, rows, sizes, dtype):
     set_threads(threads)
     x = torch.randn(rows, 3, sizes[0], device=device).to(dtype)
     check_network(x, random_network(sets, sizes, device, dtype), nn.Tanh(), 3)
+
+
+@pytest.mark.parametrize("rows", [9, 700])
+def test_bfloat16_at_every_depth_around_a_register(device, rows):
+    for depth in [*range(1, 36), *range(62, 100)]:
+        x = torch.randn(rows, 2, depth, device=device).bfloat16()
+        check_network(x, random_network(2, (depth, 17), device, x.dtype), nn.Identity(), 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
