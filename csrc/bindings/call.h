@@ -15,7 +15,8 @@ namespace marlx::bindings {
 struct Arguments {
   py::handle tensors, codes, constants, tables;
   bool ensemble;
-  py::handle where;  // threads, CUDA stream, whether TF32 is allowed, Tensor::new_empty's allocator
+  // Threads, CUDA stream, allow_tf32, Tensor::new_empty's allocator, allow_bfloat16.
+  py::handle where;
 };
 
 inline size_t length(py::handle sequence) {
@@ -155,6 +156,7 @@ class Call final : Workspace {
     problem.dtype = dtype;
     problem.team = team;
     const py::handle where = arguments_.where;
+    problem.allow_bfloat16 = item(where, 4).cast<bool>();
     const Context context{*this, usable_threads(item(where, 0).cast<int>()), x().device().device_id,
                           reinterpret_cast<void*>(item(where, 1).cast<std::uintptr_t>()),
                           item(where, 2).cast<bool>()};

@@ -18,6 +18,8 @@ class Settings(NamedTuple):
     codes: Sequence[int]
     constants: Sequence[float]
     team: Team
+    # Lets the CPU round the operands of float32 products. Operators do not pass it on.
+    allow_bfloat16: bool = False
 
 
 Run = Callable[["Kernel", Tensors, Settings], Sequence[Tensor]]

@@ -42,7 +42,7 @@ def backward(
 
 def _details(kernel: Kernel, tensors: Any, settings: Settings, ensemble: bool) -> tuple[Any, ...]:
     """The other fields of Arguments in csrc/bindings/call.h."""
-    codes, constants, team = settings
+    codes, constants, team, allow_bfloat16 = settings
     x = tensors[0]
     tables = None
     if team is not PLAIN and any(team):
@@ -50,7 +50,8 @@ def _details(kernel: Kernel, tensors: Any, settings: Settings, ensemble: bool) -
         tables = kernel_tables(team, x.shape[-2], x.shape[-1], features, x.device)
     if x.is_cpu:
         # A new Python thread does not inherit OpenMP's count, so it is passed along.
-        return codes, constants, tables, ensemble, (torch.get_num_threads(), 0, False, empty_on_cpu)
+        where = (torch.get_num_threads(), 0, False, empty_on_cpu, allow_bfloat16)
+        return codes, constants, tables, ensemble, where
     stream = torch.cuda.current_stream(x.device).cuda_stream
     allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return codes, constants, tables, ensemble, (1, stream, allow_tf32, None)
+    return codes, constants, tables, ensemble, (1, stream, allow_tf32, None, False)

@@ -23,7 +23,6 @@ MAX_LAYERS: int = native.MAX_LAYERS
 
 # Elements of a common input that the agents would read in all; from here a second call repays.
 _LEAST_JOINT_READS = 2**19
-_LINEAR = Settings((IDENTITY.code, 0), (0.0, 0.0), PLAIN)
 
 
 class Layer(NamedTuple):
@@ -82,18 +81,19 @@ class _Mlp(Kernel):
         self, run: Run, tensors: Tensors, settings: Settings, ensemble: bool
     ) -> Sequence[Tensor] | None:
         x, active, weight, bias = tensors[:4]
-        codes, constants, team = settings
+        codes, constants, team, _ = settings
         has_norm = codes[1]
         if has_norm or not is_wide_and_common(x, weight, active, team, 2):
             return None
         if required(weight).shape[-3] == 1:  # one layer already
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
-        first = Settings(codes[:2], constants[:2], team)
+        first = settings._replace(codes=codes[:2], constants=constants[:2])
         hidden = as_one_layer(run, required(x), required(weight), bias, first)
         if len(codes) == 2:
             return [hidden]
-        return run(self, [hidden, None, *tensors[6:]], Settings(codes[2:], constants[2:], team))
+        rest = settings._replace(codes=codes[2:], constants=constants[2:])
+        return run(self, [hidden, None, *tensors[6:]], rest)
 
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         x = checks.check_tensor("x", tensors[0], self.x_axes)
@@ -168,7 +168,7 @@ def is_wide_and_common(
 
 
 def as_one_layer(
-    run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings = _LINEAR
+    run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
 ) -> Tensor:
     """All agents' layers on their common x, as one wide layer.
 

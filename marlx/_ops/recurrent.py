@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from marlx._ops import checks, reference
+from marlx._ops.activations import IDENTITY
 from marlx._ops.cells import CELLS, STEPS, Cell
 from marlx._ops.extension import native
 from marlx._ops.kernel import Kernel, Layout, Run, Settings, Tensors, required
@@ -40,7 +41,9 @@ class _Recurrent(Kernel):
         weight = required(weight)
         # The identity's zeros would turn an infinity into NaN. The gates saturate either way.
         largest = torch.finfo(weight.dtype).max
-        projected = F.hardtanh(as_one_layer(run, required(x), weight, None), -largest, largest)
+        linear = settings._replace(codes=(IDENTITY.code, 0), constants=(0.0, 0.0))
+        projected = as_one_layer(run, required(x), weight, None, linear)
+        projected = F.hardtanh(projected, -largest, largest)
         identity = torch.eye(weight.shape[-2], dtype=weight.dtype, device=weight.device)
         identity = identity.expand(*weight.shape[:-1], -1)
         return run(self, [projected, *tensors[1:5], identity, *tensors[6:]], settings)

@@ -5,12 +5,13 @@ the tensors, it chooses a route again, so AOTAutograd traces the same node that 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from marlx._ops import operators, routing
+from marlx._ops import autocast, operators, routing
 from marlx._ops.autograd import run_fused
 from marlx._ops.batching import run_batched, run_below_vmap
 from marlx._ops.kernel import Kernel, Settings, Tensors
@@ -52,9 +53,12 @@ def register(kernel: Kernel) -> Callable[[Tensors, Settings, bool], Sequence[Ten
             if unstacked:
                 raise ValueError(f"weight: expected shape [out, in], got {list(weight.shape)}")
             kernel.layout(tensors, settings, False)
-        if routing.any_autocast():
-            tensors = _autocast(tensors)
         route = routing.choose(tensors)
+        if routing.any_autocast():
+            return autocast.run(kernel, partial(take, route), tensors, settings, route)
+        return take(route, tensors, settings)
+
+    def take(route: routing.Route, tensors: Tensors, settings: Settings) -> Sequence[Tensor]:
         if not torch.compiler.is_dynamo_compiling() and observers:
             report([Call(*kernel.describe(settings), *route)])
         if route is routing.DIRECT:
@@ -101,17 +105,3 @@ def _follow(
         return run_below_vmap(kernel, again, tensors)
     kernel.layout(tensors, settings, ensemble)
     return kernel.reference(tensors, settings)
-
-
-def _autocast(tensors: Tensors) -> Tensors:
-    """Casts what autocast would cast for nn.Linear: floats other than float64."""
-    x = tensors[0]
-    if not isinstance(x, Tensor) or x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        return tensors
-    dtype = torch.get_autocast_dtype(x.device.type)
-    return [
-        t.to(dtype)
-        if isinstance(t, Tensor) and t.is_floating_point() and t.dtype != torch.float64
-        else t
-        for t in tensors
-    ]

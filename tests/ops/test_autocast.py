@@ -1,0 +1,136 @@
+"""Under autocast, few rows have their results cast and many rows their arguments."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import marlx.functional as MF
+from marlx import _ops
+from tests.accuracy import assert_as_accurate
+from tests.oracles import looped_network, results_and_gradients, rnn_parameter_shapes
+
+HALVES = [torch.bfloat16, torch.float16]
+FEW_AND_MANY_ROWS = [1, 9, 2000]
+
+
+def mlp_tensors(rows, device):
+    shapes = [(3, 97, 19), (3, 97), (3, 66, 97), (3, 66)]
+    parameters = [torch.randn(shape, device=device) / 10 for shape in shapes]
+    return [t.requires_grad_() for t in (torch.randn(rows, 3, 19, device=device), *parameters)]
+
+
+def mlp(x, *p):
+    return [MF.mlp(x, p[::2], p[1::2])]
+
+
+def looped_mlp(x, *p):
+    return [looped_network(x, p, nn.Tanh(), 3)]
+
+
+def assert_as_accurate_as_casting(ours, oracle, tensors, dtype):
+    """Autocast means torch's result on arguments cast to `dtype`, with float32 gradients."""
+
+    def under_autocast(*leaves):
+        with torch.autocast(leaves[0].device.type, dtype):
+            return ours(*leaves)
+
+    def after_casting(*leaves):
+        return oracle(*(t.to(dtype) for t in leaves))
+
+    grads = []
+    found = results_and_gradients(under_autocast, tensors, torch.float32, grads)
+    torchs = results_and_gradients(after_casting, tensors, torch.float32, grads)
+    exact = results_and_gradients(oracle, tensors, torch.float64, grads)
+    for index, triple in enumerate(zip(found, torchs, exact, strict=True)):
+        assert_as_accurate(*triple, name=f"result {index}")
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", FEW_AND_MANY_ROWS)
+@pytest.mark.parametrize("half_x", [False, True])
+def test_mlp(device, dtype, rows, half_x):
+    def ours(x, *p):
+        return mlp(x.to(dtype) if half_x else x, *p)
+
+    assert_as_accurate_as_casting(ours, looped_mlp, mlp_tensors(rows, device), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("rows", "steps"), [(1, 1), (9, 5), (400, 6)])
+def test_gru(device, dtype, rows, steps):
+    shapes = rnn_parameter_shapes(_ops.GRU, 2, 19, 33)
+    parameters = [torch.randn(shape, device=device) / 10 for shape in shapes]
+    x = torch.randn(rows, steps, 2, 19, device=device)
+
+    def oracle(x, *p):
+        module = nn.GRU(19, 33, batch_first=True).to(x)
+        own = [
+            dict(zip(module.state_dict(), (t[agent] for t in p), strict=True)) for agent in (0, 1)
+        ]
+        ys = [torch.func.functional_call(module, own[a], x[:, :, a])[0] for a in (0, 1)]
+        return [torch.stack(ys, 2)]
+
+    tensors = [t.requires_grad_() for t in (x, *parameters)]
+    assert_as_accurate_as_casting(lambda x, *p: MF.gru(x, None, *p)[:1], oracle, tensors, dtype)
+
+
+@pytest.mark.parametrize("rows", FEW_AND_MANY_ROWS)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: lambda *t: [torch.vmap(f)(*(each[None] for each in t))[0][0]],
+        lambda f: torch.compile(f, backend="aot_eager", fullgraph=True),
+        torch.func.functionalize,
+    ],
+    ids=["vmap", "compile", "reference"],
+)
+def test_other_routes(device, rows, wrap):
+    assert_as_accurate_as_casting(wrap(mlp), looped_mlp, mlp_tensors(rows, device), torch.bfloat16)
+
+
+@pytest.mark.parametrize("rows", FEW_AND_MANY_ROWS)
+def test_second_derivatives(device, rows):
+    def slope_of(network):
+        def slope(x, *p):
+            return torch.autograd.grad(network(x, *p)[0].sum(), x, create_graph=True)
+
+        return slope
+
+    def oracle(x, *p):
+        return [slope_of(looped_mlp)(x, *p)[0].to(torch.promote_types(x.dtype, torch.float32))]
+
+    assert_as_accurate_as_casting(slope_of(mlp), oracle, mlp_tensors(rows, device), torch.bfloat16)
+
+
+def test_float32_calls_after_it_are_not_rounded(device):
+    tensors = mlp_tensors(9, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        mlp(*tensors)
+        with torch.autocast(device.type, enabled=False):
+            assert_close(mlp(*tensors), looped_mlp(*tensors))
+
+
+def test_float64_is_left_alone(device):
+    tensors = [t.double() for t in mlp_tensors(9, device)]
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_close(mlp(*tensors), looped_mlp(*tensors))
+
+
+@pytest.mark.parametrize(
+    ("slot", "spoil", "message"),
+    [
+        (0, lambda x: x[0, 0], "x: expected"),
+        (0, lambda x: x.long(), "x: expected"),
+        (0, lambda x: x.tolist(), "x: expected"),
+        (1, lambda weight: weight[0, 0], "weight.*: expected"),
+        (3, lambda weight: weight.double(), "weight.*: expected"),
+        (3, lambda weight: weight.sum(), "weight.*: expected"),
+        (3, lambda weight: None, "weight.*: expected"),
+    ],
+)
+def test_a_bad_argument_is_named(device, slot, spoil, message):
+    tensors = mlp_tensors(2, device)
+    tensors[slot] = spoil(tensors[slot])
+    with torch.autocast(device.type), pytest.raises((TypeError, ValueError), match=message):
+        mlp(*tensors)
