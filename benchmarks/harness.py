@@ -87,7 +87,7 @@ def measure_briefly(case: Case, settings: Settings, rounds: int) -> list[Measure
 def check(name: str, run: Run, settings: Settings) -> tuple[float, float]:
     """The first call's largest relative error, if that is within the tolerance, and its time."""
     settings = run.settings or settings
-    tolerance = TOLERANCES[torch.float16 if settings.tf32 else settings.precision]
+    tolerance = TOLERANCES[torch.float16 if settings.tf32 else settings.precision] * run.leeway
     torch.manual_seed(0)
     with threads_of(settings):
         start, results = time.perf_counter(), run.call()

@@ -26,6 +26,8 @@ OBSERVATION, ACTION, LOG_PROB, VALUE, ADVANTAGE, TARGET = (
     for name in ("observation", "action", "log_prob", "value", "advantage", "target")
 )
 TAU = 0.005
+# In longer float32 sums, the peer's gradients drift from float64's by more than the tolerance.
+ACCURATE_TERMS = 50_000
 MakeNet = Callable[..., nn.Module]
 Algorithm = Callable[[MakeNet, Shape], LossModule]
 Step = Callable[[LossModule, TensorDict], Callable[[], Tensors]]
@@ -136,7 +138,11 @@ class Problem:
             return [tensor.detach() for tensor in call()]
 
         def prepare(cls: type[nn.Module]) -> Run:
-            return Run(make(cls), expected(), None if ACTIVATIONS[self.activation].smooth else 0)
+            kinked_from = None if ACTIVATIONS[self.activation].smooth else 0
+            terms = self.shape.rows * (self.shape.agents if self.sharing.shared else 1)
+            is_float32 = self.settings.dtype == torch.float32
+            leeway = max(1, terms / ACCURATE_TERMS) if is_float32 else 1
+            return Run(make(cls), expected(), kinked_from, leeway=leeway)
 
         return [
             Contender("marlx.torchrl", Role.OURS, partial(prepare, marlx.torchrl.MultiAgentMLP)),
