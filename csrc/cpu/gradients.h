@@ -91,7 +91,7 @@ class Gradients {
         for (Index i = 0; slot.is_vector && i < slot.size; ++i) {
           to[i] = static_cast<T>(sums_[slot.sums_offset + i]);
         }
-        if (is_whole) round_off(slot, run_, 0, slot.size);
+        if (is_whole && is_half(all_.dtype_)) round_whole(slot);
       }
     }
 
@@ -112,6 +112,15 @@ class Gradients {
       if (!is_half(all_.dtype_) || begin == end) return;
       write_stored(all_.final_place(slot, run, begin), all_.dtype_, total(slot, run) + begin,
                    end - begin);
+    }
+
+    // The threads that shared the products share this too.
+    void round_whole(const auto& slot) const {
+      const int threads = all_.split_.product_threads();
+      const int parts = worthwhile_parts(threads, 1, 0, slot.size);
+      in_parallel(parts, threads, [&](int part) {
+        round_off(slot, run_, slot.size * part / parts, slot.size * (part + 1) / parts);
+      });
     }
 
     const Gradients& all_;

@@ -215,10 +215,9 @@ bool prefers_dots(Extent extent, bool in_pairs) {
   constexpr bool kWide = kVectorBytes == 64;
   constexpr Index kL = kLanes<T>, kTransposeRegister = 5;
   constexpr Index kHorizontalSum = kWide ? 2 : 4, kBlockSetUp = kWide ? 250 : 0;
-  // Dot products load more for each FMA.
-  constexpr Index kDotEighths = kWide ? 8 : 9;
   const auto [rows, columns, depth] = extent;
-  const Index per_dot = ceil_div(depth, kL) * kDotEighths / 8 + kHorizontalSum;
+  // Dot products load more for each FMA, which costs them an eighth.
+  const Index per_dot = ceil_div(depth, kL) * 9 / 8 + kHorizontalSum;
   const Index dots = rows * round_up(columns, kDotColumns) * per_dot;
   const Index steps = in_pairs ? ceil_div(depth, 2) : depth;
   return dots <
