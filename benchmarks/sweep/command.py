@@ -4,11 +4,12 @@ import argparse
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch._inductor.exc import InductorError
 
 from benchmarks import machine, options
 from benchmarks.case import DTYPES, Case, Settings, settings_of
@@ -59,13 +60,15 @@ def _is_chosen(draw: Draw, args: argparse.Namespace) -> bool:
 
 
 @contextmanager
-def _set_up(draw: Draw, args: argparse.Namespace) -> Iterator[tuple[Case, Settings]]:
+def _set_up(
+    draw: Draw, args: argparse.Namespace, left_out: Sequence[str] = ()
+) -> Iterator[tuple[Case, Settings]]:
     settings = settings_of(args.device, draw.dtype, draw.threads)
     torch.compiler.reset()  # Or each case would first fail the guards of those before.
     torch.manual_seed(args.seed + draw.number)
     with threads_of(settings):
         case = case_of(draw, settings)
-        contenders = [c for c in case.contenders if not (args.eager and c.name in COMPILED)]
+        contenders = [c for c in case.contenders if c.name not in left_out]
         yield replace(case, contenders=contenders), settings
 
 
@@ -74,8 +77,21 @@ def _fill_cache(draws: Sequence[Draw], args: argparse.Namespace) -> None:
         with _set_up(draw, args) as (case, _), torch.set_grad_enabled(case.needs_grad):
             for contender in case.contenders:
                 if contender.name in COMPILED:
-                    contender.prepare().call()
+                    with suppress(InductorError):  # which the sweep reports
+                        contender.prepare().call()
         print(f"Compiled case {draw.number}", flush=True)
+
+
+def _measure(draw: Draw, args: argparse.Namespace) -> report.Outcome:
+    def without(left_out: Sequence[str]) -> report.Outcome:
+        with _set_up(draw, args, left_out) as (case, settings):
+            return report.Outcome(draw, measure_briefly(case, settings, args.rounds))
+
+    try:
+        return without(COMPILED if args.eager else ())
+    except InductorError as error:
+        print(f"Case {draw.number} runs without Inductor: {str(error).splitlines()[0]}")
+    return without(["inductor"])
 
 
 def _sweep(draws: Sequence[Draw], args: argparse.Namespace) -> None:
@@ -87,8 +103,7 @@ def _sweep(draws: Sequence[Draw], args: argparse.Namespace) -> None:
     for draw in draws:
         line = " ".join(report.describe(draw))
         try:
-            with _set_up(draw, args) as (case, settings):
-                outcomes.append(report.Outcome(draw, measure_briefly(case, settings, args.rounds)))
+            outcomes.append(_measure(draw, args))
             line += f": {outcomes[-1].ratio:.2f}x {outcomes[-1].peer.name}"
         except WrongResult as error:
             line += f": {error}"

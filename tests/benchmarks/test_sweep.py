@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch._inductor.exc import InductorError
 
 from benchmarks import networks
 from benchmarks.__main__ import main
@@ -134,3 +135,16 @@ def test_a_sweep_reruns_chosen_cases_and_writes_them(tmp_path, capsys):
     assert [case["number"] for case in record["cases"]] == [first, second]
     assert record["groups"][0]["worst"] == min(case["ratio"] for case in record["cases"])
     assert "geometric mean" in capsys.readouterr().out
+
+
+def test_a_sweep_goes_on_where_inductor_fails_to_compile(tmp_path, monkeypatch, capsys):
+    def broken(function):
+        raise InductorError(RuntimeError("no code"), None)
+
+    monkeypatch.setattr("benchmarks.sweep.contenders.inductor", broken)
+    monkeypatch.setattr("benchmarks.sweep.command.draw_cases", lambda *_: [small("mlp", "nn")])
+    main(f"sweep --rounds 1 --out {tmp_path}".split())
+    (case,) = json.loads((tmp_path / "sweep-0.json").read_text())["cases"]
+    names = [measurement["name"] for measurement in case["measurements"]]
+    assert names == ["marlx", "baddbmm", "transposed", "torchrl"]
+    assert "runs without Inductor: RuntimeError: no code" in capsys.readouterr().out
