@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 import torch._inductor.config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import marlx
 
@@ -29,6 +30,8 @@ def prepare(cpu_target: str | None, argv: Sequence[str]) -> None:
         wanted = dict(zip(_VARIABLES, CPU_TARGETS[cpu_target], strict=True))
         if not wanted.items() <= os.environ.items():
             command = [sys.executable, "-m", "benchmarks", *argv]
+            # Inductor's cache keys ignore the target, and another one's code corrupts memory.
+            wanted["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache_dir(), cpu_target)
             raise SystemExit(subprocess.run(command, env=os.environ | wanted).returncode)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs each start and stop.
     # Inductor's worker processes would still be starting up during the first rounds.

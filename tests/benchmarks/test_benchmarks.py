@@ -189,6 +189,7 @@ def test_a_forced_target_reaches_both_sides_of_a_fresh_process(monkeypatch):
     env = run.call_args.kwargs["env"]
     assert env["MARLX_CPU_TARGET"] == env["ATEN_CPU_CAPABILITY"] == "avx2"
     assert env["MKL_ENABLE_INSTRUCTIONS"] == env["ONEDNN_MAX_CPU_ISA"] == "AVX2"
+    assert env["TORCHINDUCTOR_CACHE_DIR"].endswith("avx2")
 
 
 def test_the_picture_needs_both_suites(tmp_path, capsys):
