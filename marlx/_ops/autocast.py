@@ -11,6 +11,8 @@ from marlx._ops.kernel import Kernel, Settings, Tensors, required
 
 # Casting a tensor, and its gradient back, costs this many elements more than it has.
 _CAST_OVERHEAD = 16384
+# Arguments with fewer elements in all are quick to cast, and then round as in nn.Linear.
+_LEAST_UNCAST = 16384
 
 
 def run(
@@ -55,8 +57,10 @@ def _results_are_less(kernel: Kernel, tensors: Tensors, dtype: torch.dtype) -> b
         saving = -x.shape[:-2].numel() * agents * kernel.output_features(tensors)
     except (AssertionError, AttributeError, IndexError, RuntimeError):
         return False
+    elements = 0
     for tensor in tensors:
         if _is_eligible(tensor):
-            cost = tensor.numel() + _CAST_OVERHEAD
+            elements += (size := tensor.numel())
+            cost = size + _CAST_OVERHEAD
             saving += -cost if tensor.dtype == dtype else cost
-    return saving > 0
+    return saving > 0 and elements >= _LEAST_UNCAST

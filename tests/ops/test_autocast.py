@@ -59,12 +59,12 @@ def test_mlp(device, dtype, rows, half_x):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("rows", "steps"), [(1, 1), (9, 5), (400, 6)])
 def test_gru(device, dtype, rows, steps):
-    shapes = rnn_parameter_shapes(_ops.GRU, 2, 19, 33)
+    shapes = rnn_parameter_shapes(_ops.GRU, 2, 19, 49)
     parameters = [torch.randn(shape, device=device) / 10 for shape in shapes]
     x = torch.randn(rows, steps, 2, 19, device=device)
 
     def oracle(x, *p):
-        module = nn.GRU(19, 33, batch_first=True).to(x)
+        module = nn.GRU(19, 49, batch_first=True).to(x)
         own = [
             dict(zip(module.state_dict(), (t[agent] for t in p), strict=True)) for agent in (0, 1)
         ]

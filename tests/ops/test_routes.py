@@ -341,6 +341,20 @@ def test_contexts_that_stay_fused(family, tensors, context):
     assert_close(batched[0], y)
 
 
+def test_autocast_gives_what_linear_gives(device):
+    x, weight = (
+        torch.randn(4, 1, 5, device=device),
+        torch.randn(1, 6, 5, device=device, requires_grad=True),
+    )
+    with torch.autocast(device.type, torch.bfloat16):
+        ours, torchs = MF.linear(x, weight), nn.functional.linear(x, weight[0])
+        assert MF.linear(x.double(), weight.double()).dtype == torch.float64
+    assert_close(ours, torchs)
+    assert_close(
+        *(torch.autograd.grad(y.sum(), weight)[0] for y in (ours, torchs)), rtol=0.02, atol=0
+    )
+
+
 def test_changing_a_weight_before_backward_raises(family, tensors):
     y = family.ours(*tensors)
     with torch.no_grad():
