@@ -16,7 +16,8 @@ endif()
 
 # Adds the object library marlx_cpu_<name>, compiled with the flags that follow the name.
 function(marlx_cpu_target name)
-  set(sources kernels.cpp matmul.cpp mlp.cpp recurrent_forward.cpp recurrent_backward.cpp)
+  set(sources
+    kernels.cpp matmul.cpp mlp.cpp network.cpp recurrent_forward.cpp recurrent_backward.cpp)
   list(TRANSFORM sources PREPEND "${MARLX_CSRC}/cpu/")
   add_library(marlx_cpu_${name} OBJECT ${sources})
   target_include_directories(marlx_cpu_${name} PUBLIC "${MARLX_CSRC}")

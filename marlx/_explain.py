@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from marlx import _ops, _torch
-from marlx._modules import TeamModule, dotted, has_hooks, stage_of
+from marlx._modules import TeamModule, dotted, has_hooks, network_of
 
 _CALL_OF_A_MODULE = nn.Module.__call__.__code__
 
@@ -238,8 +238,8 @@ class _Recorder:
             return "it has hooks"
         if any(running.loop_reason for running in self._running):
             return "torch computes it"
-        stage = stage_of(module, getattr(module, "weight", None), getattr(module, "bias", None))
-        return _ops.why_unfused(stage, type(module).__name__)
+        layer = network_of(module, lambda name: getattr(module, name, None))
+        return _ops.why_unfused(layer, type(module).__name__)
 
 
 def _is_mapped(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from marlx import _ops
 
-__all__ = ["gru", "linear", "lstm", "mlp"]
+__all__ = ["conv2d", "gru", "linear", "lstm", "mlp"]
 
 ActivationLike = str | nn.Module | None
 _LISTS = (list, tuple, nn.ParameterList)
@@ -50,6 +50,23 @@ def mlp(
         # A plain tuple of Layer's fields takes a tenth of the time to make.
         layers.append((weights[index], bias, after, None, None, None))
     return _ops.mlp(x, layers)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int | tuple[int, int] = 1,
+    padding: int | tuple[int, int] | str = 0,
+    activation: ActivationLike = None,
+) -> Tensor:
+    """x [*B, A, C, H, W], weight [A, O, C, kh, kw], bias [A, O] -> [*B, A, O, H', W'].
+
+    `stride` and `padding` are those of torch's conv2d, and `activation` is as for `linear`. Where
+    the channels are innermost in x's memory, they are in the result's too.
+    """
+    return _ops.conv2d(x, weight, bias, stride, padding, _activation(activation))
 
 
 def lstm(

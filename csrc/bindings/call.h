@@ -97,6 +97,7 @@ class Call final : Workspace {
     return view(slots_[index], axes, features, x().dtype());
   }
   Batch flags(size_t index, Axes axes) { return view(slots_[index], axes, 1, kBool); }
+  Batch words(size_t index, Axes axes) { return view(slots_[index], axes, 1, {kDLInt, 64, 1}); }
   Batch gradient_in(const Tensor& grad, Axes axes, Index features) {
     return view(grad, axes, features, x().dtype());
   }

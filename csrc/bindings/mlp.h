@@ -8,11 +8,6 @@ namespace marlx::bindings {
 
 constexpr size_t kMlpDataSlots = 2, kLayerSlots = 4;
 
-// A first layer that is only a norm has no weight, but then the second one has.
-inline size_t first_weight_slot(const Arguments& arguments) {
-  return kMlpDataSlots + (item(arguments.tensors, kMlpDataSlots).is_none() ? kLayerSlots : 0);
-}
-
 inline MlpProblem describe_mlp(Call& call, const Arguments& arguments) {
   const size_t depth = length(arguments.codes) / 2;
   require(depth >= 1 && depth <= MlpProblem::kMaxLayers &&
@@ -22,14 +17,7 @@ inline MlpProblem describe_mlp(Call& call, const Arguments& arguments) {
   for (size_t l = 0; l < depth; ++l) {
     Layer& layer = problem.layers[l];
     const size_t slot = kMlpDataSlots + kLayerSlots * l;
-    layer.has_product = bool(call.slot(slot));
-    if (layer.has_product) {
-      std::tie(layer.out, layer.in) = call.out_and_in(slot);
-    } else {
-      require(call.slot(0).device().device_type == kDLCPU && !call.slot(slot + 1));
-      layer.out = layer.in =
-          l > 0 ? problem.layers[l - 1].out : call.out_and_in(first_weight_slot(arguments)).second;
-    }
+    std::tie(layer.out, layer.in) = call.out_and_in(slot);
     layer.weight = call.parameter(slot, layer.out, layer.in);
     layer.bias = call.parameter(slot + 1, layer.out);
     layer.norm_weight = call.parameter(slot + 2, layer.out);
@@ -41,15 +29,36 @@ inline MlpProblem describe_mlp(Call& call, const Arguments& arguments) {
     require(
         (l == 0 || layer.in == problem.layers[l - 1].out) && layer.activation >= 0 &&
         layer.activation < math::Activations::kCount &&
-        (layer.has_norm || (layer.has_product && !call.slot(slot + 2) && !call.slot(slot + 3))));
+        (layer.has_norm || (!call.slot(slot + 2) && !call.slot(slot + 3))));
   }
   call.read_tables(problem.layers[0].in, problem.layers[depth - 1].out);
   problem.x = call.data(0, Axes::kRows, problem.layers[0].in);
   return problem;
 }
 
+// For PreparedCall.
+struct Mlp {
+  static constexpr size_t kDataSlots = kMlpDataSlots;
+
+  Mlp(Call& call, const Arguments& arguments) : described(describe_mlp(call, arguments)) {}
+
+  Index input_width() const { return described.layers[0].in; }
+  py::object infer(Call& call) const {
+    MlpProblem problem = described;
+    const Index out = problem.layers[problem.depth - 1].out;
+    call.read_tables(input_width(), out);
+    problem.x = call.data(0, Axes::kRows, input_width());
+    py::list results;
+    problem.y = call.new_data(results, Axes::kRows, out);
+    call.run(&Backend::mlp_forward, problem);
+    return results[0];
+  }
+
+  const MlpProblem described;
+};
+
 inline py::list mlp_forward(const Arguments& arguments, bool save) {
-  Call call(arguments, kMlpDataSlots, first_weight_slot(arguments), Axes::kRows);
+  Call call(arguments, kMlpDataSlots, kMlpDataSlots, Axes::kRows);
   MlpProblem problem = describe_mlp(call, arguments);
   py::list results;
   problem.y = call.new_data(results, Axes::kRows, problem.layers[problem.depth - 1].out);
@@ -60,7 +69,7 @@ inline py::list mlp_forward(const Arguments& arguments, bool save) {
 
 inline py::list mlp_backward(const Arguments& arguments, py::handle saved, py::handle grads,
                              py::handle needs) {
-  Call call(arguments, kMlpDataSlots, first_weight_slot(arguments), Axes::kRows);
+  Call call(arguments, kMlpDataSlots, kMlpDataSlots, Axes::kRows);
   MlpProblem problem = describe_mlp(call, arguments);
   problem.saved = call.saved(saved, problem.saved_per_row());
   const Tensor dy = Tensor::given(item(grads, 0));

@@ -3,7 +3,8 @@
 
 #include "bindings/collectable.h"
 #include "bindings/mlp.h"
-#include "bindings/prepared_mlp.h"
+#include "bindings/network.h"
+#include "bindings/prepared.h"
 #include "bindings/recurrent.h"
 #include "bindings/snapshot.h"
 
@@ -17,6 +18,17 @@ void define_kernel(py::module_& module, const char* name,
                               py::handle tables, bool ensemble, py::handle where, More... more) {
     return function({tensors, codes, constants, tables, ensemble, where}, more...);
   });
+}
+
+template <class Prepared>
+void define_prepared(py::module_& module, const char* name) {
+  py::class_<Prepared>(module, name, collectable<Prepared>(), py::module_local())
+      .def(py::init([](py::handle tensors, py::handle codes, py::handle constants,
+                       py::handle tables, bool ensemble, py::handle where, Index most_elements) {
+        return new Prepared({tensors, codes, constants, tables, ensemble, where}, most_elements);
+      }))
+      .def("is_current", &Prepared::is_current)
+      .def("forward", &Prepared::forward);
 }
 
 template <class... Kinds>
@@ -46,6 +58,9 @@ PYBIND11_MODULE(_native, module) {
   module.attr("SUPPORTED_CPU_TARGETS") = supported_cpu_targets();
   module.attr("CUDA_ARCHITECTURES") = cuda_architectures();
   module.attr("MAX_LAYERS") = MlpProblem::kMaxLayers;
+  module.attr("MAX_STAGES") = NetworkProblem::kMaxStages;
+  module.attr("MAX_PORTS") = NetworkProblem::kMaxPorts;
+  module.attr("MAX_SOURCES") = Stage::kMaxSources;
   module.attr("MAX_AXIS_SIZE") = kMaxAxisSize;
   module.attr("MAX_ELEMENTS") = kMaxElements;
   module.attr("CPU_CHECKPOINTS") =
@@ -58,13 +73,11 @@ PYBIND11_MODULE(_native, module) {
   define_kernel(module, "mlp_backward", mlp_backward);
   define_kernel(module, "recurrent_forward", recurrent_forward);
   define_kernel(module, "recurrent_backward", recurrent_backward);
-  py::class_<PreparedMlp>(module, "PreparedMlp", collectable<PreparedMlp>(), py::module_local())
-      .def(py::init([](py::handle tensors, py::handle codes, py::handle constants,
-                       py::handle tables, bool ensemble, py::handle where, Index most_elements) {
-        return new PreparedMlp({tensors, codes, constants, tables, ensemble, where}, most_elements);
-      }))
-      .def("is_current", &PreparedMlp::is_current)
-      .def("forward", &PreparedMlp::forward);
+  define_kernel(module, "network_forward", network_forward);
+  define_kernel(module, "network_backward", network_backward);
+  module.def("saved_stages", saved_stages);
+  define_prepared<PreparedCall<Mlp>>(module, "PreparedMlp");
+  define_prepared<PreparedCall<Network>>(module, "PreparedNetwork");
   py::class_<Snapshot>(module, "Snapshot", collectable<Snapshot>(), py::module_local())
       .def(py::init<const py::list&, const py::list&, const py::list&>())
       .def("holds", &Snapshot::holds);

@@ -31,6 +31,8 @@ class RecurrentCall {
     call_.read_tables(problem_.in, problem_.hidden);
     problem_.x = call_.data(kX, Axes::kSteps, problem_.in);
     problem_.is_init = call_.flags(kIsInit, Axes::kSteps);
+    problem_.state_factor = call_.data(kStateFactor, Axes::kSteps, 1);
+    require(!call_.slot(kStateFactor) || call_.backend().network_forward);  // only the CPU has it
     for (int s = 0; s < RecurrentProblem::kMaxStates; ++s) {
       require(s < states_ || !call_.slot(kState + s));
       problem_.state[s] = call_.data(kState + s, state_axes(), problem_.hidden);
@@ -78,8 +80,9 @@ class RecurrentCall {
     kX,
     kActive,
     kIsInit,
+    kStateFactor,
     kState,
-    kWeightIh = 5,
+    kWeightIh = kState + RecurrentProblem::kMaxStates,
     kWeightHh,
     kBiasIh,
     kBiasHh,

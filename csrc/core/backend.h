@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/mlp.h"
+#include "core/network.h"
 #include "core/recurrent.h"
 #include "core/threads.h"
 
@@ -35,6 +36,9 @@ struct Backend {
   void (*recurrent_forward)(const RecurrentProblem&, const Context&);
   void (*recurrent_backward)(const RecurrentProblem&, const Context&);
   Checkpoints checkpoints;
+  // Null on CUDA.
+  void (*network_forward)(const NetworkProblem&, const Context&) = nullptr;
+  void (*network_backward)(const NetworkProblem&, const Context&) = nullptr;
 };
 
 }  // namespace marlx

@@ -5,12 +5,11 @@
 
 namespace marlx {
 
-// A linear map, then an optional LayerNorm, then an activation. On the CPU, a layer that has the
-// norm may do without the map.
+// A linear map, then an optional LayerNorm, then an activation.
 struct Layer {
   Index in = 0, out = 0;
   Parameter weight, bias, norm_weight, norm_bias;
-  bool has_product = true, has_norm = false;
+  bool has_norm = false;
   int activation = 0;  // position in math::Activations; 0 is the identity
   double alpha = 0, norm_eps = 0;
 

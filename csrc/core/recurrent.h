@@ -50,6 +50,8 @@ struct RecurrentProblem {
   Parameter weight_ih, weight_hh, bias_ih, bias_hh;
 
   Batch x, is_init, state[kMaxStates];
+  // Only on the CPU, and with no gradient: one value that multiplies the state after each restart.
+  Batch state_factor;
   Batch y, state_out[kMaxStates];     // forward writes them
   Batch dy, d_state_out[kMaxStates];  // backward reads them; absent means zeros
   Batch dx, d_state[kMaxStates];      // backward writes those that are present

@@ -5,7 +5,7 @@
 // Half precision takes one more, in which a set is summed before it is rounded.
 #pragma once
 
-#include "core/mlp.h"
+#include "core/network.h"
 #include "cpu/row_tile.h"
 
 namespace marlx::cpu::MARLX_TARGET {
@@ -42,38 +42,51 @@ class Gradients {
       multiply(c, StoredMatrix(grad).transposed(), {input}, {out, in, rows}, method);
     }
 
-    // Adds the column sums of grad, times `factor` if that is present, to a vector's gradient.
-    // torch sums these pairwise; short blocks, then float64, match its accuracy.
-    void add_columns(const Parameter& vector, Rows<const T> grad, Index rows,
-                     Rows<const T> factor = {}) {
+    // Where a matrix's gradient over this run belongs, for a caller that sums it by itself.
+    T* place_of(const Parameter& weight) const { return target(all_.slot_of(weight)); }
+
+    // Adds the column sums of grad to a vector's gradient.
+    [[gnu::noinline]] void add_columns(const Parameter& vector, Rows<const T> grad, Index rows) {
       if (!vector.gradient) return;
-      constexpr Index kBlockRows = 12;
       const Slot& slot = all_.slot_of(vector);
-      double* sums = sums_ + slot.sums_offset;
-      // A narrow layer has no larger sum beside which one that cancels could hide its error.
-      if (constexpr int kNarrow = 4; slot.size <= kNarrow && !factor.data) {
+      // In float64, since the one sum of a narrow layer may nearly cancel, and its error then shows.
+      if (constexpr int kNarrow = 4; slot.size <= kNarrow) {
         double totals[kNarrow] = {};
         for (Index r = 0; r < rows; ++r) {
           MARLX_UNROLL
           for (int i = 0; i < kNarrow; ++i) totals[i] += grad[r][smaller(i, slot.size - 1)];
         }
-        for (Index i = 0; i < slot.size; ++i) sums[i] += totals[i];
+        for (Index i = 0; i < slot.size; ++i) sums_[slot.sums_offset + i] += totals[i];
         return;
       }
-      across<T, 4>(slot.size, [&](auto span) MARLX_INLINE_LAMBDA {
-        typename decltype(span)::V total(0);
-        for (Index first = 0; first < rows; first += kBlockRows) {
-          decltype(total) block(0);
-          for (Index r = first, end = smaller(first + kBlockRows, rows); r < end; ++r) {
-            const auto value = span.load(grad[r]);
-            block = factor.data ? block + value * span.load(factor[r]) : block + value;
+      add_terms(vector, rows,
+                [=](Index r, auto span) MARLX_INLINE_LAMBDA { return span.load(grad[r]); });
+    }
+
+    // The same for the rows term(r, span).
+    // torch sums these pairwise; short blocks, then float64, match its accuracy.
+    template <class Term>
+    void add_terms(const Parameter& vector, Index rows, Term term) {
+      if (!vector.gradient) return;
+      constexpr Index kBlockRows = 12, kRowsPerTotal = RowTile::kMostRows;
+      const Slot& slot = all_.slot_of(vector);
+      double* sums = sums_ + slot.sums_offset;
+      for (Index start = 0; start < rows; start += kRowsPerTotal) {
+        const Index stop = smaller(start + kRowsPerTotal, rows);
+        across<T, 4>(slot.size, [&](auto span) MARLX_INLINE_LAMBDA {
+          typename decltype(span)::V total(0);
+          for (Index first = start; first < stop; first += kBlockRows) {
+            decltype(total) block(0);
+            for (Index r = first, end = smaller(first + kBlockRows, stop); r < end; ++r) {
+              block = block + term(r, span);
+            }
+            total = total + block;
           }
-          total = total + block;
-        }
-        T lanes[sizeof total / sizeof(T)];
-        memcpy(lanes, &total, sizeof total);
-        for (Index i = 0; i < span.count; ++i) sums[span.start + i] += lanes[i];
-      });
+          T lanes[sizeof total / sizeof(T)];
+          memcpy(lanes, &total, sizeof total);
+          for (Index i = 0; i < span.count; ++i) sums[span.start + i] += lanes[i];
+        });
+      }
     }
 
     // Gives `vector` the sums that `source`, which has the same size, has so far.
@@ -186,7 +199,7 @@ class Gradients {
   const Split& split_;
   const Dtype dtype_;
   const bool needs_spares_ = split_.any_starts_inside_set();
-  Slot slots_[4 * MlpProblem::kMaxLayers];
+  Slot slots_[2 * NetworkProblem::kMaxStages];
   int count_ = 0;
   Index total_size_ = 0, vector_size_ = 0;
 };

@@ -7,6 +7,8 @@ namespace marlx::cpu::MARLX_TARGET {
 
 void mlp_forward(const MlpProblem& problem, const Context& context);
 void mlp_backward(const MlpProblem& problem, const Context& context);
+void network_forward(const NetworkProblem& problem, const Context& context);
+void network_backward(const NetworkProblem& problem, const Context& context);
 void recurrent_forward(const RecurrentProblem& problem, const Context& context);
 void recurrent_backward(const RecurrentProblem& problem, const Context& context);
 

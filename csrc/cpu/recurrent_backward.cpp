@@ -81,7 +81,7 @@ class Backward : SequenceWorker<T, Cell> {
     for (Index step = first; step < end; ++step) {
       const Rows<T> to = before_.from((step - first) * tile.count);
       if (step == 0) {
-        for (Index i = 0; i < tile.count; ++i) this->restart_if_due(to[i], tile, i, 0);
+        for (Index i = 0; i < tile.count; ++i) this->begin_step(to[i], tile, i, 0);
         continue;
       }
       if (Base::has_checkpoint(step)) {
@@ -96,9 +96,9 @@ class Backward : SequenceWorker<T, Cell> {
         } else {
           copy_row(to[i], previous[i], Cell::kStates * hidden);
         }
-        this->restart_if_due(to[i], tile, i, step);
       }
       this->round_states(to, tile.count);
+      for (Index i = 0; i < tile.count; ++i) this->begin_step(to[i], tile, i, step);
     }
   }
 
@@ -126,6 +126,7 @@ class Backward : SequenceWorker<T, Cell> {
                method);
     }
     for (Index i = 0; i < tile.count; ++i) {
+      this->apply_state_factor(d_state_[i], tile, i, step);
       const bool restarts = step == 0 || this->is_init(tile, i, step);
       const bool from_given = this->reads_state(tile, i, step);
       if (restarts && !from_given) zero_row(d_state_[i], Cell::kStates * hidden);

@@ -33,7 +33,7 @@ class Forward : SequenceWorker<T, Cell> {
         this->gather_input(tile, first, steps);
         this->project(from_input_, this->input, steps * tile.count, run, Source::kInput);
         for (Index step = first; step < first + steps; ++step) {
-          for (Index i = 0; i < tile.count; ++i) this->restart_if_due(state_[i], tile, i, step);
+          for (Index i = 0; i < tile.count; ++i) this->begin_step(state_[i], tile, i, step);
           this->project(from_hidden_, state_, tile.count, run, Source::kHidden, packed_);
           finish_step(tile, step, from_input_.from((step - first) * tile.count));
         }

@@ -32,6 +32,9 @@ class RowTile {
   MARLX_INLINE bool flag(const Batch& batch, Index i, Index step, bool if_absent) const {
     return batch.flag(run.ensemble, row_[i], step, agent_[i], if_absent);
   }
+  MARLX_INLINE std::uint64_t word(const Batch& batch, Index i) const {
+    return *batch.at<const std::uint64_t>(run.ensemble, row_[i], 0, agent_[i]);
+  }
   MARLX_INLINE bool is_active(Index i, Index step) const {
     return flag(team_.active, i, step, true);
   }

@@ -121,13 +121,24 @@ class SequenceWorker {
     return step + 1 == problem.steps || (problem.stored && is_init(tile, i, step + 1));
   }
 
-  void restart_if_due(T* state, const RowTile& tile, Index i, Index step) const {
-    if (step > 0 && !is_init(tile, i, step)) return;
-    const bool given = reads_state(tile, i, step);
-    for (int s = 0; s < Cell::kStates; ++s) {
-      tile.read_row(state + s * hidden, given ? problem.state[s] : RowTile::kAbsent, i, step,
-                    hidden);
+  // What happens to the state before the cell sees it.
+  void begin_step(T* state, const RowTile& tile, Index i, Index step) const {
+    if (step == 0 || is_init(tile, i, step)) {
+      const bool given = reads_state(tile, i, step);
+      for (int s = 0; s < Cell::kStates; ++s) {
+        tile.read_row(state + s * hidden, given ? problem.state[s] : RowTile::kAbsent, i, step,
+                      hidden);
+      }
     }
+    apply_state_factor(state, tile, i, step);
+  }
+
+  // To a state, or to its gradient.
+  void apply_state_factor(T* state, const RowTile& tile, Index i, Index step) const {
+    if (!problem.state_factor.data) return;
+    T factor;
+    tile.read_row(&factor, problem.state_factor, i, step, 1);
+    if (factor != 1) scale_row<T>(state, state, factor, Cell::kStates * hidden);
   }
 
   // Copies a row's states to those of `to` that are present, if `due`. If not, a tensor with a

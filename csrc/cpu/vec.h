@@ -158,6 +158,16 @@ MARLX_INLINE void zero_row(T* to, Index width) {
 }
 
 template <class T>
+MARLX_INLINE void scale_row(T* to, const T* from, T factor, Index width) {
+  across<T, 1>(width, [&](auto span) MARLX_INLINE_LAMBDA {
+    span.store(to, span.load(from) * Vec<T, 1>(factor));
+  });
+}
+
+MARLX_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+MARLX_INLINE double square_root(double x) { return __builtin_sqrt(x); }
+
+template <class T>
 MARLX_INLINE void add_row(T* to, const T* from, Index width) {
   across<T, 1>(width, [&](auto span)
                           MARLX_INLINE_LAMBDA { span.store(to, span.load(to) + span.load(from)); });

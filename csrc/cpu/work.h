@@ -1,7 +1,7 @@
 // What a problem costs, and how its products are therefore run.
 #pragma once
 
-#include "core/mlp.h"
+#include "core/network.h"
 #include "core/recurrent.h"
 #include "cpu/matmul.h"
 #include "cpu/split.h"
@@ -12,16 +12,23 @@ namespace marlx::cpu::MARLX_TARGET {
 // An activation costs about as much as this many more inputs would.
 constexpr Index kActivationCost = 16;
 
-MARLX_INLINE Work work_of(const MlpProblem& problem) {
+// A row takes as many steps as its products have lines at most.
+MARLX_INLINE Work work_of(const NetworkProblem& problem) {
   Work work{1, 0, 0, 0, 0};
-  for (int l = 0; l < problem.depth; ++l) {
-    const Layer& layer = problem.layers[l];
-    const Index weights = layer.has_product ? layer.in * layer.out : 0;
-    work.weights += weights + kActivationCost * layer.out;
-    work.serial += kActivationCost * layer.out;
+  for (int s = problem.input_count; s < problem.stage_count; ++s) {
+    if (problem.stages[s].has_product()) work.steps = larger(work.steps, problem.stages[s].lines);
+  }
+  for (int s = problem.input_count; s < problem.stage_count; ++s) {
+    const Stage& stage = problem.stages[s];
+    if (!stage.has_product()) continue;
+    const Index values =
+        stage.lines == work.steps ? stage.width : ceil_div(stage.lines * stage.width, work.steps);
+    const Index weights = values * product_depth(stage, problem.stages[stage.sources[0]]);
+    work.weights += weights + kActivationCost * values;
+    work.serial += kActivationCost * values;
     if (weights <= work.largest) continue;
     work.largest = weights;
-    work.panels = ceil_div(layer.out, kPanelWidth<float>);
+    work.panels = ceil_div(stage.width, kPanelWidth<float>);
   }
   return work;
 }

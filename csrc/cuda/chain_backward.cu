@@ -163,7 +163,7 @@ class ChainBackward : public ChainBlock<P, Direction::kBackward> {
         Quad<Sum> grad = load_quad(grads + f, count);
         MARLX_UNROLL
         for (int i = 0; i < kQuad; ++i) {
-          grad[i] = (grad[i] - total - normalized[i] * along) * norm.scale;
+          grad[i] = math::normalize_backward(grad[i], normalized[i], total, along, norm.scale);
         }
         store_quad(grads + f, count, grad);
       });

@@ -6,6 +6,7 @@
 #include "core/mlp.h"
 #include "cuda/elements.h"
 #include "cuda/lines.h"
+#include "math/norm.h"
 
 namespace marlx::cuda {
 
@@ -43,7 +44,7 @@ class LineNorm {
   MARLX_DEVICE Quad<Sum> normalized(int f, int count) const {
     Quad<Sum> quad = load_quad(z_ + f, count);
     MARLX_UNROLL
-    for (int i = 0; i < kQuad; ++i) quad[i] = i < count ? (quad[i] - mean_) * scale : 0;
+    for (int i = 0; i < kQuad; ++i) quad[i] = i < count ? math::normalize(quad[i], mean_, scale) : 0;
     return quad;
   }
 

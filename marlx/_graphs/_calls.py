@@ -29,9 +29,22 @@ _ALIASING = {*_REARRANGING, "to", "float", "_add_batch_dim", "_remove_batch_dim"
 _HARMLESS = {
     *_ALIASING,
     *("cat", "stack", "zeros", "zeros_like", "softmax", "softplus", "truediv", "sum", "mean"),
+    *("multi_head_attention_forward", "_transformer_encoder_layer_fwd"),
 }
 # Their results share memory with nothing, unless they work in place or drop nothing.
-_ALLOCATING = {*PRODUCTS, *ACTIVATIONS, "add", "layer_norm", "dropout"}
+_ALLOCATING = {
+    *PRODUCTS,
+    *ACTIVATIONS,
+    "add",
+    "dropout",
+    "glu",
+    "conv2d",
+    "layer_norm",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "gru_cell",
+    "lstm_cell",
+}
 
 _Arguments = tuple[Any, ...] | None
 
@@ -52,6 +65,44 @@ def _last_axis_chunk(input: Any, chunks: Any, dim: Any = 0) -> _Arguments:
     return (input, chunks) if dim in (-1, example(input).ndim - 1) else None
 
 
+def _batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> _Arguments:
+    return input, running_mean, running_var, weight, bias, training, momentum, eps
+
+
+def _convolution(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> _Arguments:
+    is_plain = groups == 1 and dilation in (1, (1, 1), [1, 1])
+    return (input, weight, bias, stride, padding) if is_plain else None
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+) -> _Arguments:
+    return query, key, value, attn_mask, dropout_p, is_causal, scale
+
+
 def _activation_signature(defaults: Mapping[str, Any]) -> Callable[..., _Arguments]:
     """Gives the input, and a dict of the other arguments."""
 
@@ -70,7 +121,7 @@ _SIGNATURES: dict[str, Callable[..., _Arguments]] = {
     **dict.fromkeys(("mm", "bmm"), lambda input, mat2: (input, mat2, None)),
     **dict.fromkeys(("addmm", "baddbmm"), _scaled_product),
     "einsum": _einsum,
-    **dict.fromkeys(("add", "sub", "mul"), lambda input, other: (input, other)),
+    **dict.fromkeys(("add", "sub", "mul", "div", "truediv"), lambda input, other: (input, other)),
     **{name: _activation_signature(defaults) for name, defaults in ACTIVATIONS.items()},
     "layer_norm": lambda input, normalized_shape, weight=None, bias=None, eps=1e-5: (
         input,
@@ -79,6 +130,24 @@ _SIGNATURES: dict[str, Callable[..., _Arguments]] = {
         bias,
         eps,
     ),
+    "rms_norm": lambda input, normalized_shape, weight=None, eps=None: (
+        input,
+        normalized_shape,
+        weight,
+        None,
+        eps,
+    ),
+    "batch_norm": _batch_norm,
+    "conv2d": _convolution,
+    "scaled_dot_product_attention": _attention,
+    "glu": lambda input, dim=-1: (input, dim),
+    "cat": lambda tensors, dim=0: (tensors, dim),
+    "softmax": lambda input, dim, *, _stacklevel=3, dtype=None: None if dtype else (input, dim),
+    "masked_fill": lambda input, mask, value: (input, mask, value),
+    **dict.fromkeys(
+        ("sum", "mean"), lambda input, dim, keepdim=False: None if keepdim else (input, dim)
+    ),
+    "select": lambda input, dim, index: (input, dim, index),
     "dropout": lambda input, p=0.5, training=True, inplace=False: (input, p, training),
     "chunk": _last_axis_chunk,
     "getitem": lambda input, index: (input, index),
@@ -169,6 +238,8 @@ def is_harmless(node: Node) -> bool:
         return call is not None and name in _ALLOCATING and _is_private(call.arguments[0])
     if "out" in node.kwargs or name != name_of(node):
         return False
+    if node.target is F.batch_norm:
+        return (call := read(node)) is not None and call.arguments[5] is False
     return name in _HARMLESS or name in _ALLOCATING or is_pointwise(name)
 
 

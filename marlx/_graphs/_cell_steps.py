@@ -1,13 +1,16 @@
-"""Recognises one step of an LSTM or GRU cell that is written out in tensor operations."""
+"""Recognises one step of an LSTM or GRU cell: torch's own, or one written out."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from marlx import _ops
-from marlx._graphs._calls import name_of, read
+from marlx._graphs._calls import is_pointwise, name_of, read
+from marlx._graphs._editor import obstacle
+from marlx._graphs._readings import is_constant_mask
 from marlx._graphs._values import example, has_shape, in_memory, shape, suits_kernels
 
 # A pattern is (function, *patterns), a constant, or a name. A name stands for the same node
@@ -49,14 +52,22 @@ class CellStep(NamedTuple):
     state: list[Node]  # Each [*B, H], before the reset.
     new_state: list[Node]
     weights: list[Node | None]
+    factor: Node | None = None  # [*B, 1]. It multiplies the state, as a mask does.
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The operands that each step has for itself."""
+        return [node for node in (self.x, self.is_init, self.factor) if node is not None]
 
     @property
     def operands(self) -> list[Node]:
-        return [n for n in (self.x, self.is_init, *self.state, *self.weights) if n is not None]
+        return [*self.inputs, *self.state, *(node for node in self.weights if node is not None)]
 
 
 def step_ending_at(node: Node) -> CellStep | None:
     """The step whose output is this node."""
+    if (step := _torch_step(node)) is not None:
+        return _with_factor(_with_reset(step))
     for cell, patterns in _CELLS:
         for match in _matches("new_h", node, patterns, {}):
             names = ("h", "c")[: cell.states]
@@ -70,8 +81,28 @@ def step_ending_at(node: Node) -> CellStep | None:
                 [match[name] for name in _ops.weight_names(bias=True)],
             )
             if _is_whole(step) and _has_cell_shapes(step):
-                return _with_reset(_with_input_view(step))
+                return _with_factor(_with_reset(_with_input_view(step)))
     return None
+
+
+def _torch_step(node: Node) -> CellStep | None:
+    """Of nn.GRUCell, or of nn.LSTMCell, whose h is the first item of its result."""
+    item = read(node)
+    is_item = item is not None and item.name == "getitem" and item.arguments[1] == 0
+    source: Any = node.args[0] if is_item else node
+    if name_of(source) != ("lstm_cell" if is_item else "gru_cell"):
+        return None
+    call = _ops.read_recurrent(source.target, source.args, source.kwargs)
+    items = sorted(source.users, key=lambda user: user.args[1:]) if is_item else [node]
+    if call is None or (
+        is_item and [user.args[1:] for user in items] not in ([(0,)], [(0,), (1,)])
+    ):
+        return None
+    if not isinstance(call.state, list | tuple):
+        return None
+    weights = [*call.weights, None, None][:4]
+    step = CellStep(call.cell, {source, *items}, call.x, None, list(call.state), items, weights)
+    return step if all(map(suits_kernels, step.operands)) and _has_cell_shapes(step) else None
 
 
 def _matches(pattern: Any, value: Any, patterns: Patterns, match: Match) -> Iterator[Match]:
@@ -152,3 +183,48 @@ def _with_reset(step: CellStep) -> CellStep:
         return step
     reset = step._replace(nodes=step.nodes | {*step.state}, is_init=is_init, state=before)
     return reset if example(is_init).dtype == torch.bool and _is_whole(reset) else step
+
+
+def _with_factor(step: CellStep) -> CellStep:
+    """Takes in `state * mask`, if every part of the state has it and there is no other reset."""
+    masks, before = set(), []
+    for part in step.state:
+        call = read(part)
+        if call is None or call.name != "mul" or call.in_place or not step.nodes >= {*part.users}:
+            return step
+        kept, mask = call.arguments
+        if not (suits_kernels(kept) and has_shape(kept, shape(part))):
+            kept, mask = mask, kept
+        if not (
+            suits_kernels(kept) and has_shape(kept, shape(part)) and is_constant_mask(mask, part)
+        ):
+            return step
+        if example(kept).dtype != example(part).dtype or not has_shape(
+            mask, (*shape(part)[:-1], 1)
+        ):
+            return step
+        masks.add(mask)
+        before.append(kept)
+    factor, *others = masks
+    if step.is_init is not None or not all(_is_same_value(other, factor) for other in others):
+        return step
+    masked = step._replace(nodes=step.nodes | {*step.state}, factor=factor, state=before)
+    return masked if _is_whole(masked) else step
+
+
+def _is_same_value(node: Any, other: Any) -> bool:
+    """Also for two evaluations of one expression, as in `h * masks[t], c * masks[t]`."""
+    if node is other:
+        return True
+    operands = node.all_input_nodes, other.all_input_nodes
+    forms = [map_arg((n.target, n.args, n.kwargs), lambda _: ...) for n in (node, other)]
+    is_repeatable = name_of(node) in ("getitem", "select", "unsqueeze") or is_pointwise(
+        name_of(node)
+    )
+    return (
+        is_repeatable
+        and forms[0] == forms[1]
+        and len(operands[0]) == len(operands[1]) == 1
+        and not obstacle(min(node, other), max(node, other))
+        and _is_same_value(operands[0][0], operands[1][0])
+    )

@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 from torch.fx import Node
 
 from marlx import _ops
-from marlx._graphs._calls import ACTIVATIONS, PRODUCTS, TorchCall, is_idle_dropout, name_of, read
+from marlx._graphs._calls import PRODUCTS, TorchCall, name_of, read
 from marlx._graphs._editor import obstacle, place
 from marlx._graphs._products import Axes, Product, is_bias, readings
+from marlx._graphs._readings import stage_of
 from marlx._graphs._values import (
-    constant,
     example,
-    known_size,
     same_size,
     shape,
     suits_kernels,
@@ -26,24 +24,19 @@ class Chain:
     """Nodes of which each is used by the next alone, so that only the last one's value matters."""
 
     nodes: list[Node]
-    network: _ops.Network[Node]
-    products: list[Product]  # One for each of the network's layers that has a weight.
+    network: _ops.LayerChain[Node]
+    products: list[Product]  # One for each of the network's layers.
     ending: str = ""  # Why it goes no further; empty where the network ends too.
 
     @property
     def operands(self) -> list[Node | None]:
         parameters = (node for layer in self.network.layers for node in layer.parameters)
-        return [self.x, *parameters]
-
-    @property
-    def x(self) -> Any:
-        starts_with_norm = self.network.layers[0].weight is None
-        return self.nodes[0].args[0] if starts_with_norm else self.products[0].x
+        return [self.products[0].x, *parameters]
 
     @property
     def axes(self) -> Axes:
         """Of its result so far."""
-        return self.products[-1].axes if self.products else Axes(None, len(shape(self.x)) - 1)
+        return self.products[-1].axes
 
 
 def chain_from(node: Node, taken: set[Node], max_width: float = inf) -> Chain | str:
@@ -56,44 +49,13 @@ def chain_from(node: Node, taken: set[Node], max_width: float = inf) -> Chain | 
     if not products:
         return f"{name_of(node)} is not a linear layer on plain floating-point tensors here"
     chains = [
-        _grown(Chain([node], _ops.Network(product.stage), [product]), taken, max_width)
+        _grown(Chain([node], _ops.LayerChain(product.stage), [product]), taken, max_width)
         for product in products
         if _fits(product, max_width)
     ]
     if not chains:
         return f"the kernels take layers with 1 to {max_width} outputs"
     return max(chains, key=lambda chain: (len(chain.nodes), chain.products[0].axes.features))
-
-
-def chain_from_norm(node: Node, taken: set[Node]) -> Chain | None:
-    """The longest chain that starts with this LayerNorm, if it reaches a linear layer."""
-    stage = stage_of(node)
-    if not isinstance(stage, _ops.NormStage) or not node.args:
-        return None
-    operands = node.all_input_nodes
-    if any(
-        example(other).dtype != example(node).dtype for other in operands if suits_kernels(other)
-    ):
-        return None
-    chain = _grown(Chain([node], _ops.Network(stage), []), taken, inf)
-    return chain if chain.products else None
-
-
-def stage_of(node: Node) -> _ops.Stage[Node] | None:
-    """The stage that a dropout, a LayerNorm or an activation applies to its first argument."""
-    call = read(node)
-    if call is None:
-        return None
-    x, *others = call.arguments
-    if call.name == "dropout":
-        return _ops.DropoutStage(0 if is_idle_dropout(node) else constant(others[0]) or 1)
-    if call.name == "layer_norm":
-        return _norm(x, *others)
-    if call.name in ACTIVATIONS:
-        # A slope that is known only at run time becomes None, which no activation takes.
-        arguments = {k: constant(v) if isinstance(v, Node) else v for k, v in others[0].items()}
-        return _ops.activation_called(call.name, arguments)
-    return None
 
 
 def _fits(product: Product, max_width: float) -> bool:
@@ -137,7 +99,7 @@ def _extend(chain: Chain, value: Node, node: Node, max_width: float) -> bool:
     if call.name == "add":
         bias = others[0] if first is value else first
         is_added = (first is value or not call.in_place) and is_bias(bias, value, axes)
-        return is_added and chain.network.extend(_ops.BiasStage(bias))
+        return is_added and chain.network.add_bias(bias)
     stage = stage_of(node) if first is value else None
     if isinstance(stage, _ops.NormStage) and axes.features != len(shape(value)) - 1:
         return False
@@ -159,13 +121,3 @@ def _extend_by_product(
             chain.products.append(product)
             return True
     return False
-
-
-def _norm(x: Node, sizes: Any, weight: Any, bias: Any, eps: Any) -> _ops.NormStage[Node] | None:
-    if not (isinstance(sizes, tuple | list) and len(sizes) == 1 and suits_kernels(x)):
-        return None
-    if not all(vector is None or suits_kernels(vector) for vector in (weight, bias)):
-        return None
-    if (eps := constant(eps)) is None:
-        return None
-    return _ops.NormStage(eps, weight, bias, known_size(shape(x)[-1]))

@@ -1,12 +1,15 @@
 """Edits a graph without changing its meaning, and keeps a record of what was done."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node, Proxy
+from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from marlx import _ops, _torch
@@ -29,6 +32,7 @@ class Editor:
         self.erased: set[Node] = set()
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._findings: list[tuple[int, _ops.LoggedCall]] = []
+        self._successors: dict[Node, Node] = {}
         self._tracer = GraphAppendingTracer(graph)
         self._last_write = {
             storage_of(written_by(node)): node for node in graph.nodes if not is_harmless(node)
@@ -45,7 +49,7 @@ class Editor:
         where = " to ".join(dict.fromkeys([place(nodes[0]), place(nodes[-1])]))
         finding = _ops.LoggedCall(kernel, layers, fused, f"{where}: {text}")
         if fused or all(finding != earlier for _, earlier in self._findings):
-            self._findings.append((self._positions[nodes[0]], finding))
+            self._findings.append((self._positions.get(nodes[0], len(self._positions)), finding))
 
     def findings(self) -> list[_ops.LoggedCall]:
         """In the order of the program."""
@@ -88,9 +92,54 @@ class Editor:
             value = value.permute([order.index(axis) for axis in range(tensor.ndim)])
         for level, axis in reversed(levels):
             value = self.call(_torch.graphs().add_batch_dim, value, axis, level)
+        for operand in value.node.all_input_nodes:
+            self.evaluated(self.proxy(operand))
         value.node.meta.update(original.meta)
         original.replace_all_uses_with(value.node)
+        self._successors[original] = value.node
         return value.node
+
+    def replace_steps(
+        self, steps: Sequence[Node], whole: Any, ignoring: Set[Node] = frozenset()
+    ) -> None:
+        """Replaces each of the nodes that has a user by its step of `whole`, [*B, T, F]."""
+        used = [t for t, step in enumerate(steps) if not ignoring >= {*step.users}]
+        parts = whole.unbind(-2) if used else None
+        for t in used:
+            self.replace(steps[t], parts[t])  # type: ignore[index]
+
+    def successor(self, node: Node) -> Node:
+        """What has replaced the node, or else itself."""
+        while node in self._successors:
+            node = self._successors[node]
+        return node
+
+    def evaluated(self, value: Any) -> Node:
+        """The proxy's node, with example values for it and its new operands, unless under vmap."""
+        node = value.node
+        if "example_value" in node.meta or node.op == "placeholder":
+            return node
+        examples = [example(self.evaluated(self.proxy(other))) for other in node.all_input_nodes]
+        tensors = [x for x in examples if isinstance(x, Tensor)]
+        is_known = all(x is not None for x in examples)
+        if not is_known or any(vmap_levels(tensor)[1] for tensor in tensors):
+            return node
+        args, kwargs = map_arg((node.args, node.kwargs), example)
+        function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+        with tensors[0].fake_mode if tensors else nullcontext(), torch.enable_grad():  # type: ignore[attr-defined]
+            node.meta["example_value"] = function(*args, **kwargs)
+        return node
+
+    def move_before(self, start: Node, nodes: Iterable[Node]) -> None:
+        """Moves the nodes, and those that they need, unless they stand before `start` already."""
+        pending, late = list(nodes), set[Node]()
+        while pending:
+            node = pending.pop()
+            if node > start and node not in late:
+                late.add(node)
+                pending += node.all_input_nodes
+        for node in sorted(late):
+            start.prepend(node)
 
     def erase(self, node: Node) -> None:
         self.graph.erase_node(node)

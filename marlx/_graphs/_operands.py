@@ -5,7 +5,6 @@ The values are proxies. Each view costs microseconds at run time, so none is mad
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -89,16 +88,12 @@ def _sorted_axes(editor: Editor, chain: Chain) -> Operands:
         order = product.weight_order
         vectors = (node for node in layer.parameters[1:] if node is not None)
         values = [_vector(editor, operand(node), node, product) for node in vectors]
-        if layer.weight is not None:
-            values.insert(0, moved(operand(layer.weight), order, range(len(order)), layer.weight))
+        values.insert(0, moved(operand(layer.weight), order, range(len(order)), layer.weight))
         return layer.with_parameters(lambda _: values.pop(0))
 
     x, x_axes = chain.products[0].x, chain.products[0].x_axes
     data = moved(operand(x), x_axes.present, [-2, -1][-len(x_axes.present) :], x)
-    # A layer that is only a norm has the axes of the product before it.
-    counts = accumulate(layer.weight is not None for layer in chain.network.layers)
-    products = [chain.products[count - 1] for count in counts]
-    return data, list(map(sorted_layer, chain.network.layers, products))
+    return data, list(map(sorted_layer, chain.network.layers, chain.products))
 
 
 def _vector(editor: Editor, vector: Any, node: Node, product: Product) -> Any:

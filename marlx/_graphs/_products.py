@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from marlx import _ops
 from marlx._graphs._calls import TorchCall
-from marlx._graphs._values import known_size, same_size, shape, suits_kernels
+from marlx._graphs._values import same_size, shape, suits_kernels
 
 # One name per axis, as in einsum. Broadcast batch axes are numbered from the right.
 Labels = Sequence[str | int]
@@ -37,8 +37,7 @@ class Product(NamedTuple):
 
     @property
     def stage(self) -> _ops.LinearStage[Node]:
-        sizes = (known_size(shape(self.weight)[axis]) for axis in self.weight_order[-2:])
-        return _ops.LinearStage(self.weight, self.bias, *sizes)
+        return _ops.LinearStage(self.weight, self.bias)
 
 
 def readings(node: Node, call: TorchCall) -> Iterator[Product]:

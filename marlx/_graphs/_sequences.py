@@ -1,25 +1,24 @@
-"""Rewrites the steps of an unrolled time loop to one call of the recurrent operator."""
+"""Rewrites the steps of an unrolled time loop to one call of the recurrent operator.
 
-from collections.abc import Sequence
+The layers before and after the cell leave the loop too, and then run once over all the steps.
+"""
+
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from marlx import _ops
-from marlx._graphs._calls import read
 from marlx._graphs._cell_steps import CellStep, step_ending_at
 from marlx._graphs._editor import Editor, obstacle
-from marlx._graphs._values import example, same_size, shape, vmap_levels
-
-# The outputs of the layers rewritten so far, step by step, and each layer's whole [*B, T, H].
-_Outputs = dict[tuple[Node, ...], Node]
+from marlx._graphs._over_time import OverTime, depends_on
+from marlx._graphs._values import example, vmap_levels
 
 
-def rewrite_sequences(editor: Editor) -> None:
+def rewrite_sequences(editor: Editor, least_steps: int = 1) -> None:
     steps = [step for node in editor.nodes() if (step := step_ending_at(node))]
     following = {step.state[0]: step.new_state[0] for step in reversed(steps)}
-    outputs: _Outputs = {}
+    over_time = OverTime(editor)
     for end in (step.new_state[0] for step in steps):
         # Matched afresh, since an earlier rewrite may have replaced its operands.
         first = None if end in editor.erased else step_ending_at(end)
@@ -28,28 +27,26 @@ def rewrite_sequences(editor: Editor) -> None:
         if obstacle(min(first.nodes), end) or editor.is_overwritten(first.operands, end):
             reason = "a tensor or a mode may change during the step, or before backward"
             editor.note(first.cell.name, 1, False, [end], reason)
-            continue
-        _rewrite(editor, _sequence_from(editor, first, following), outputs)
+        elif len(sequence := _sequence_from(editor, first, following)) >= least_steps:
+            _rewrite(editor, sequence, over_time)
+    over_time.roll_up_stacks()
 
 
 def _sequence_from(editor: Editor, first: CellStep, following: dict[Node, Node]) -> list[CellStep]:
-    """As many steps as one call can take: it needs all inputs before any output is used."""
+    """As many steps as one call can take: no input may depend on an output."""
     steps, nodes = [first], set(first.nodes)
-    uses: list[Node] = []
     while (end := following.get(steps[-1].new_state[0])) and end not in editor.erased:
         step, previous = step_ending_at(end), steps[-1]
         if step is None or not _continues(step, previous):
             break
         h, *others = previous.new_state
         inside = previous.nodes | step.nodes
-        uses += (user for user in h.users if user not in inside)
-        inputs = [node for node in (step.x, step.is_init) if node is not None]
         if (
             not all(inside >= {*part.users} for part in others)
-            or not nodes.isdisjoint([*inputs, *step.nodes])
-            or (uses and min(uses) <= max(inputs))
+            or not nodes.isdisjoint(step.nodes)
+            or depends_on(step.inputs, nodes)
             or obstacle(min(h, *step.nodes), end)
-            or editor.is_overwritten(inputs, end)
+            or editor.is_overwritten(step.inputs, end)
         ):
             break
         steps.append(step)
@@ -64,70 +61,42 @@ def _continues(step: CellStep, previous: CellStep) -> bool:
         and vmaps[0] == vmaps[1]
         and step.weights == previous.weights
         and (step.is_init is None) == (previous.is_init is None)
+        and (step.factor is None) == (previous.factor is None)
     )
 
 
-def _rewrite(editor: Editor, steps: list[CellStep], outputs: _Outputs) -> None:
+def _rewrite(editor: Editor, steps: list[CellStep], over_time: OverTime) -> None:
     first, last = steps[0], steps[-1]
     nodes = {node for step in steps for node in step.nodes}
     start = min(nodes)
     ends = [step.new_state[0] for step in steps]
     editor.note(first.cell.name, 1, True, ends, f"{len(steps)} steps, rewritten by the backend")
-    operands = [node for step in steps for node in step.operands if node not in nodes]
-
-    with editor.graph.inserting_before(max(start, max(operands).next)):
-        x = _over_time(editor, [step.x for step in steps], start, outputs)
-        flags = [step.is_init for step in steps if step.is_init is not None]
-        is_init = _over_time(editor, flags, start, outputs) if flags else None
-        y, *final_state = _call_recurrent(editor, first, x, is_init)
-
-        for stack, dim in _stacks_of(ends):
-            editor.replace(stack, y.movedim(-2, dim))
-            editor.erase(stack)
-        values = dict(zip(last.new_state, final_state, strict=True))
-        if used := [t for t, end in enumerate(ends[:-1]) if not nodes >= {*end.users}]:
-            per_step = y.unbind(-2)
-            values |= {ends[t]: per_step[t] for t in used}
-        replaced = {
-            node: editor.replace(node, value) for node, value in values.items() if node.users
-        }
-    outputs[tuple(replaced.get(end, end) for end in ends)] = y.node
+    editor.move_before(start, [node for node in first.operands if node not in first.inputs])
+    columns: Any = zip(*((step.x, step.is_init, step.factor) for step in steps), strict=True)
+    x, is_init, factor = (column[0] and over_time.whole(column, start) for column in columns)
+    with editor.graph.inserting_before(start):
+        y, *final_state = _call_recurrent(editor, first, x, is_init, factor)
+        final = zip(last.new_state, final_state, strict=False)  # an unused c may have no node
+        for node, value in final:
+            if not nodes >= {*node.users}:
+                editor.replace(node, value)
+        editor.replace_steps(ends[:-1], y, ignoring=nodes)
+    over_time.remember(map(editor.successor, ends), editor.evaluated(y))
     editor.remove(nodes)
+    over_time.serve_other_users()
 
 
-def _over_time(editor: Editor, values: Sequence[Node], start: Node, outputs: _Outputs) -> Any:
-    """[*B, T, F] from each step's [*B, F]; without a copy if they were cut from such a tensor."""
-    whole = outputs.get(tuple(values))
-    if whole is not None and whole not in editor.erased and not obstacle(whole, start):
-        return editor.proxy(whole)
-    calls = [read(value) for value in values]
-    unbind: Any = calls[0].arguments[0] if calls[0] else None
-    cut = read(unbind)
-    if cut and cut.name == "unbind" and isinstance(cut.arguments[1], int):
-        source, dim = cut.arguments
-        in_order = all(call == ("getitem", (unbind, t), False) for t, call in enumerate(calls))
-        if in_order and same_size(shape(source)[dim], len(values)) and not obstacle(unbind, start):
-            return editor.proxy(source).movedim(dim, -2)
-    return torch.stack([editor.proxy(value) for value in values], -2)
-
-
-def _stacks_of(ends: list[Node]) -> list[tuple[Node, int]]:
-    """The `torch.stack`s of exactly these nodes, and their dims."""
-    calls = {user: read(user) for user in ends[-1].users}
-    return [
-        (user, call.arguments[1])
-        for user, call in calls.items()
-        if call and call.name == "stack" and list(call.arguments[0]) == ends
-        if isinstance(call.arguments[1], int) and not obstacle(ends[-1], user)
-    ]
-
-
-def _call_recurrent(editor: Editor, first: CellStep, x: Any, is_init: Any) -> list[Any]:
+def _call_recurrent(
+    editor: Editor, first: CellStep, x: Node, is_init: Node | None, factor: Node | None
+) -> list[Any]:
     """As a team of one agent: y [*B, T, H] and the final state."""
-    h, c = [*map(editor.proxy, first.state), None][:2]
-    x, is_init, h, c = (None if data is None else data.unsqueeze(-2) for data in (x, is_init, h, c))
+    h, c = [*first.state, None][:2]
+    data = [node and editor.proxy(node).unsqueeze(-2) for node in (x, is_init, factor, h, c)]
+    if factor is not None:
+        data[2] = data[2].to(example(first.x).dtype)  # type: ignore[union-attr]
     weights = [node and editor.proxy(node).unsqueeze(0) for node in first.weights]
-    tensors = _ops.slots.RecurrentTensors(x, None, is_init, h, c, *weights)
+    tensors = _ops.slots.RecurrentTensors(data[0], None, *data[1:], *weights)
     arguments = _ops.slots.to_arguments(_ops.slots.encode_recurrent(first.cell))
     results = editor.call(torch.ops.marlx.recurrent.default, list(tensors), *arguments)
+    results.node.meta["nn_module_stack"] = first.new_state[0].meta.get("nn_module_stack", {})
     return [results[index].squeeze(-2) for index in range(1 + first.cell.states)]

@@ -1,7 +1,7 @@
 """Turns the pure graph of one member into a function that computes all members at once.
 
-Linear chains and recurrent layers become kernel calls on the stacked weights. The nodes between
-them form regions. Every value that differs between the members has them on one axis.
+Blocks and recurrent layers become kernel calls on the stacked weights. The nodes between them
+form regions. Every value that differs between the members has them on one axis.
 """
 
 import operator
@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
-from torch.nn import functional as F
+from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
 
 from marlx import _ops
-from marlx._graphs._calls import PRODUCTS, is_pointwise, name_of
-from marlx._graphs._chains import Chain, chain_from, chain_from_norm, stage_of
-from marlx._graphs._editor import module_path
+from marlx._graphs._block_calls import block_call
+from marlx._graphs._blocks import Block, read_rows, schedule
+from marlx._graphs._calls import computes_nothing, is_pointwise, name_of
+from marlx._graphs._editor import Editor, module_path
 from marlx._graphs._purity import NeedsLoop
+from marlx._graphs._readings import Reading, batch_norm_stage, read_layer, stage_of
 from marlx._graphs._regions import for_all_members, is_deterministic, team_axis
+from marlx._graphs._sequences import rewrite_sequences
 from marlx._graphs._values import example, known_size, shape, suits_kernels
-
-_OTHER_PRODUCTS = PRODUCTS - {"linear"}
 
 
 def team_function(
@@ -32,17 +33,24 @@ def team_function(
     Its results have the members on `team_axis`. Returned beside it is whether each result is a
     tensor of its own, which may be changed in place. `member` gives `explain` the layers.
     """
+    is_cast = any(_is_autocast(node) for node in axes)
+    if not is_cast:
+        rewrite_sequences(Editor(graph), least_steps=2)
     builder = _Builder(graph, axes, member)
-    chains = _linear_chains(graph)
-    inside_chains = {node for chain in chains.values() for node in chain.nodes}
-    *nodes, output = graph.nodes
-    for node in nodes:
-        if node in chains:
-            builder.add_chain(chains[node])
-        elif node.op != "placeholder" and node not in inside_chains:
-            builder.add(node)
+    *nodes, output = (node for node in graph.nodes if node.op != "placeholder")
+    owned: set[Node] = set()
+    # Under autocast the loop rounds each layer's result, and so must the graph.
+    for unit in schedule(nodes, _read_product if is_cast else read_rows, may_join=not is_cast):
+        if isinstance(unit, Node):
+            builder.add(unit)
+        else:
+            owned.update(builder.add_block(*unit))
     results = output.args[0]
-    return builder.finish(results), [node in chains for node in results]
+    return builder.finish(results), [node in owned for node in results]
+
+
+def _read_product(node: Node) -> Reading | None:
+    return read_layer(node) if name_of(node) in ("linear", "conv2d") else None
 
 
 def read_sizes_from_tensors(graph: Graph, tensors: Sequence[Node]) -> None:
@@ -60,20 +68,6 @@ def read_sizes_from_tensors(graph: Graph, tensors: Sequence[Node]) -> None:
             size.meta.update(symbol.meta)
             symbol.replace_all_uses_with(size)
         graph.erase_node(symbol)
-
-
-def _linear_chains(graph: Graph) -> dict[Node, Chain]:
-    """By their last nodes. Other products are left to vmap, which makes batched ones of them."""
-    chains, taken = {}, {node for node in graph.nodes if name_of(node) in _OTHER_PRODUCTS}
-    for node in graph.nodes:
-        if name_of(node) in ("linear", "layer_norm") and node not in taken:
-            start = chain_from if name_of(node) == "linear" else chain_from_norm
-            # Under autocast the loop rounds each layer's result, and so must the graph.
-            chain = start(node, set(graph.nodes) if _is_autocast(node) else taken)
-            if isinstance(chain, Chain):
-                taken.update(chain.nodes)
-                chains[chain.nodes[-1]] = chain
-    return chains
 
 
 class _Builder:
@@ -95,8 +89,8 @@ class _Builder:
             self._add_recurrent(node, recurrent)
         elif isinstance(stage, _ops.NormStage) and not self._region and _is_norm_of_argument(node):
             self._add_norm(node, stage)
-        elif _is_batch_norm_of_rows(node):
-            self._add_batch_norm(node)
+        elif (batch_norm := batch_norm_stage(node)) is not None:
+            self._add_batch_norm(node, batch_norm)
         elif not self._region and self._needs_no_vmap(node, stage):
             self._axes[node] = self._axis_of_result(node)
             self._remark([node], fused=False)
@@ -105,17 +99,22 @@ class _Builder:
             self._axes[node] = self._axis_of_result(node)
             self._region.append(node)
 
-    def add_chain(self, chain: Chain) -> None:
+    def add_block(self, block: Block, outputs: Sequence[Node]) -> Sequence[Node]:
+        """Returns the outputs that are contiguous on `team_axis`, in memory of their own."""
         self._end_region()
-        parameters = [node for node in chain.operands[1:] if node is not None]
-        positions = iter(range(len(parameters)))
-        layers = [
-            layer.with_parameters(lambda _: next(positions)) for layer in chain.network.layers
-        ]
-        weights = {layer.weight for layer in chain.network.layers}
-        stacks = [self._parameter(node, is_vector=node not in weights) for node in parameters]
-        self._remark(chain.nodes, fused=True)
-        self._call(chain.nodes[-1], _mlp_call(layers), self._data(chain.x), *stacks)
+        tracer = GraphAppendingTracer(self._graph)
+        found = block_call(
+            block,
+            outputs,
+            lambda node, axis: Proxy(self._data(node, axis), tracer),
+            lambda node: Proxy(self._parameter(node), tracer),
+        )
+        self._remark(block.nodes, fused=True)
+        operands = found.inputs, found.parameters
+        results = tracer.create_proxy("call_function", _function_of(found.call), operands, {})
+        for node, result in zip(outputs, found.results(results), strict=True):
+            self._values[node], self._axes[node] = result.node, len(shape(node)) + 1 + found.axis
+        return outputs if found.axis == -2 and found.call.has_own_outputs else ()
 
     def finish(self, results: Sequence[Node]) -> Callable[..., Sequence[Tensor]]:
         self._end_region()
@@ -140,18 +139,27 @@ class _Builder:
     def _add_norm(self, node: Node, norm: _ops.NormStage[Node]) -> None:
         x: Any = node.args[0]
         data = self._data(x) if norm.weight or norm.bias else self._on_axis(x, _team_axis_of(x))
-        affine = [vector and self._parameter(vector) for vector in (norm.weight, norm.bias)]
         self._remark([node], fused=False)
-        self._call(node, _ops.team_layer_norm, data, *affine, norm.eps)
+        self._call_stage(node, _ops.normalize, data, norm)
 
-    def _add_batch_norm(self, node: Node) -> None:
+    def _add_batch_norm(self, node: Node, norm: _ops.BatchNormStage[Node]) -> None:
         """`make_pure` has shown that no two members share its statistics."""
         self._end_region()
-        arguments: Any = node.args
-        vectors = [vector and self._parameter(vector) for vector in arguments[1:5]]
+        x: Any = node.args[0]
         self._remark([node], fused=False)
-        x = self._on_axis(arguments[0], 1)
-        self._call(node, _ops.team_batch_norm, x, vectors, *arguments[5:])
+        self._call_stage(node, _ops.team_batch_norm, self._on_axis(x, 1), norm)
+
+    def _call_stage(
+        self, node: Node, function: Callable[..., Tensor], data: Node, stage: _ops.Stage[Node]
+    ) -> None:
+        stacks = [self._parameter(tensor) for tensor in _ops.tensors_of(stage)]
+        positions = iter(range(len(stacks)))
+        numbered = _ops.with_tensors(stage, lambda _: next(positions))
+
+        def apply(x: Tensor, *parameters: Tensor) -> Tensor:
+            return function(x, _ops.with_tensors(numbered, parameters.__getitem__))
+
+        self._call(node, apply, data, *stacks)
 
     def _needs_no_vmap(self, node: Node, stage: Any) -> bool:
         """Whether the node, run once on the team's values, gives each member's result."""
@@ -202,17 +210,14 @@ class _Builder:
         self._values[node] = self._graph.call_function(function, args)
         self._axes[node] = _team_axis_of(node) if isinstance(example(node), Tensor) else 0
 
-    def _data(self, node: Node) -> Node:
-        """As a kernel's input: an axis of 1 serves all members."""
+    def _data(self, node: Node, axis: int = -2) -> Node:
+        """As a kernel's input, with the members on that axis. A size of 1 serves them all."""
         if self._axes[node] is None:
-            return self._graph.call_method("unsqueeze", (self._values[node], -2))
-        return self._on_axis(node, _team_axis_of(node))
+            return self._graph.call_method("unsqueeze", (self._values[node], axis))
+        return self._on_axis(node, len(shape(node)) + 1 + axis)
 
-    def _parameter(self, node: Node, is_vector: bool = False) -> Node:
-        stack = self._on_axis(node, 0)
-        if is_vector and len(shape(node)) > 1:  # a bias with further axes of size 1
-            return self._graph.call_method("flatten", (stack, 1))
-        return stack
+    def _parameter(self, node: Node) -> Node:
+        return self._on_axis(node, 0)
 
     def _on_axis(self, node: Node, axis: int) -> Node:
         value, current = self._values[node], self._axes[node]
@@ -229,18 +234,19 @@ class _Builder:
         """Only a graph that was built for `explain` tells it what runs."""
         if not _ops.is_explaining():
             return
-        found = [self._layer_of(node) for node in nodes]
+        found = [self._layer_of(node) for node in nodes if not (fused and computes_nothing(node))]
         layers = [m for i, m in enumerate(found) if isinstance(m, str) or m not in found[:i]]
         reason = ""
         if not fused:
-            stage, layer = stage_of(nodes[0]), layers[0]
-            if stage is None and _is_glue(nodes[0], layer):
+            reading, layer = read_layer(nodes[0]), layers[0]
+            if stage_of(nodes[0]) is None and _is_glue(nodes[0], layer):
                 return
             if nodes[0].target in _ops.OPERATORS:
                 self._graph.call_function(lambda: _ops.remark(layers))
                 return
             reason = _ops.why_unfused(
-                stage, layer if isinstance(layer, str) else type(layer).__name__
+                reading and reading.network,
+                layer if isinstance(layer, str) else type(layer).__name__,
             )
         self._graph.call_function(lambda: _ops.remark(layers, reason))
 
@@ -255,6 +261,8 @@ class _Builder:
 
 def _is_glue(node: Node, layer: nn.Module | str) -> bool:
     """Such as a reshape, or a recurrent layer's first state. `explain` does not list it."""
+    if node.target in _ops.OPERATORS:
+        return False
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Linear):
         return not any(kind in name_of(node) for kind in ("linear", "lstm", "gru", "rnn"))
     return isinstance(layer, str) and (is_deterministic(node) or not _has_tensors(node))
@@ -283,13 +291,6 @@ def _is_norm_of_argument(node: Node) -> bool:
     return bool(node.args) and suits_kernels(node) and not _is_autocast(node)
 
 
-def _is_batch_norm_of_rows(node: Node) -> bool:
-    """As nn.BatchNorm1d calls it, with options that are plain numbers."""
-    if node.target is not F.batch_norm or node.kwargs or len(shape(node)) != 2:
-        return False
-    return not any(isinstance(option, Node) for option in node.args[5:])
-
-
 def _is_autocast(node: Node) -> bool:
     return torch.is_autocast_enabled(example(node).device.type)
 
@@ -301,19 +302,17 @@ def _suits_recurrent_kernel(node: Node) -> bool:
     return not _is_autocast(inputs[0])
 
 
-def _mlp_call(layers: Sequence[_ops.Layer[int]]) -> Callable[..., Tensor]:
-    """`layers` name their parameters by position."""
+def _function_of(call: _ops.NetworkCall) -> Callable[..., Sequence[Tensor]]:
+    """It prepares a call that has one input and one output, while its Parameters stay the same."""
     prepared: list[tuple[Sequence[Tensor], _ops.PreparedCall]] = []
+    can_be_prepared = call.network.inputs == len(call.network.outputs) == 1
 
-    def mlp(x: Tensor, *parameters: Tensor) -> Tensor:
-        for earlier, call in prepared:
+    def network(inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        for earlier, ready in prepared:
             if all(map(operator.is_, earlier, parameters)):
-                return call(x)
-        call = _ops.PreparedCall(
-            [layer.with_parameters(parameters.__getitem__) for layer in layers]
-        )
-        if all(type(parameter) is nn.Parameter for parameter in parameters):
-            prepared[:] = [(parameters, call)]
-        return call(x)
+                return [ready(inputs[0])]
+        if can_be_prepared and all(type(parameter) is nn.Parameter for parameter in parameters):
+            prepared[:] = [(parameters, _ops.prepare(call.network.with_tensors(parameters)))]
+        return call(inputs, parameters)
 
-    return mlp
+    return network

@@ -55,6 +55,11 @@ def suits_kernels(node: Any) -> bool:
     return tensor is not None and tensor.dtype in _FLOATS and (tensor.is_cpu or tensor.is_cuda)
 
 
+def needs_gradient(node: Node) -> bool:
+    tensor = in_memory(node)
+    return tensor is None or tensor.requires_grad
+
+
 def shape(node: Node) -> tuple[Size, ...]:
     return tuple(example(node).shape)
 

@@ -16,8 +16,8 @@ from marlx._modules._stages import (
     TORCH_FORWARDS,
     has_hooks,
     is_elementwise,
+    network_of,
     segments_of,
-    stage_of,
     torch_class,
 )
 from marlx._modules._team import SharedOrOwn, TeamModule
@@ -38,6 +38,7 @@ __all__ = [
     "is_elementwise",
     "is_list",
     "named_tensors",
+    "network_of",
     "owner",
     "positive_integer",
     "reset_if_able",
@@ -45,7 +46,6 @@ __all__ = [
     "sets_per_agent",
     "sizes_per_agent",
     "sources_of",
-    "stage_of",
     "store",
     "tensor_attributes",
     "tensor_tables",

@@ -1,4 +1,4 @@
-"""Describes torch's own layers as stages, and groups a sequence of them into kernel calls."""
+"""Describes torch's own layers as stages, and groups a sequence of them into networks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -60,20 +60,41 @@ def is_elementwise(module: nn.Module) -> bool:
     return _ops.activation_of(module) is not None
 
 
-def stage_of(
-    module: Any, weight: Tensor | None = None, bias: Tensor | None = None
-) -> _ops.Stage[Tensor] | None:
-    """What ``module`` computes with that weight and bias, if the kernels have a stage for it."""
+def network_of(module: Any, tensor: Callable[[str], Any]) -> _ops.Network[Tensor] | None:
+    """What ``module`` computes with its ``tensor(name)``, if the kernels have stages for it."""
     kind = torch_class(module)
+    if kind is nn.GLU:
+        return _ops.GLU if module.dim == -1 else None
+    stage = None if kind is None else _stage_of(module, kind, tensor)
+    return None if stage is None else _ops.lone(stage)
+
+
+def _stage_of(module: Any, kind: type, tensor: Callable[[str], Any]) -> _ops.Stage[Tensor] | None:
+    weight, bias = tensor("weight"), tensor("bias")
     if kind is nn.Linear:
-        return None if weight is None else _ops.LinearStage(weight, bias, *weight.shape[-2:])
-    if kind is nn.LayerNorm:
-        if len(module.normalized_shape) != 1 or (weight is None and module.elementwise_affine):
+        return None if weight is None else _ops.LinearStage(weight, bias, weight.shape[-2])
+    if kind is nn.Conv2d:
+        is_plain = (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
+        if weight is None or not is_plain:
             return None
-        return _ops.NormStage(module.eps, weight, bias, module.normalized_shape[0])
+        geometry = weight.shape[-2:], module.stride, module.padding
+        return _ops.convolution_stage(weight, bias, *geometry)
+    if kind is nn.LayerNorm or kind is nn.RMSNorm:
+        lacks_weight = weight is None and module.elementwise_affine
+        if len(module.normalized_shape) != 1 or lacks_weight or (module.eps or 0) < 0:
+            return None
+        eps = -1.0 if module.eps is None else module.eps
+        return _ops.NormStage(weight, bias, module.normalized_shape[0], kind is nn.LayerNorm, eps)
+    if kind is nn.BatchNorm1d:
+        mean, variance = tensor("running_mean"), tensor("running_var")
+        if mean is None or module.momentum is None or not module.track_running_stats:
+            return None
+        options = module.training, module.eps, module.momentum
+        return _ops.BatchNormStage(weight, bias, mean, variance, *options)
     if kind is nn.Dropout:
-        return _ops.DropoutStage(module.p if module.training else 0)
-    return None if kind is None else _ops.activation_of(module)
+        probability = module.p if module.training else 0
+        return _ops.DropoutStage(probability) if 0 <= probability < 1 else None
+    return _ops.activation_of(module)
 
 
 class Segment(NamedTuple):
@@ -84,28 +105,30 @@ class Segment(NamedTuple):
     network: _ops.Network[Tensor] | None
 
 
-def segments_of(
-    stages: Sequence[_ops.Stage[Tensor] | None],
-    starts_anew: Callable[[int], bool] = lambda index: False,
-) -> list[Segment]:
-    """``starts_anew(i)`` says that layer ``i`` cannot be in one call with the layers before it."""
-    is_watched = _torch.has_global_hooks()
+def segments_of(layers: Sequence[_ops.Network[Tensor] | None]) -> list[Segment]:
     segments: list[Segment] = []
-    for index, stage in enumerate(stages):
-        network = segments[-1].network if segments else None
-        if stage is None or is_watched:
-            segments.append(Segment(index, index + 1, None))
-        elif network is not None and not starts_anew(index) and network.extend(stage):
-            segments[-1] = Segment(segments[-1].start, index + 1, network)
+    start = 0
+    while start < len(layers):
+        run = [] if _torch.has_global_hooks() else _run_at(layers, start)
+        if any(_ops.has_product(stage) for layer in run for stage in layer.stages):
+            segments.append(Segment(start, start + len(run), _ops.in_sequence(run)))
         else:
-            network = None
-            if isinstance(stage, _ops.LinearStage | _ops.NormStage):
-                network = _ops.Network(stage)
-            segments.append(Segment(index, index + 1, network))
-    return [part for segment in segments for part in _computable(segment)]
+            segments.append(Segment(start, start + 1, None))
+        start = segments[-1].stop
+    return segments
 
 
-def _computable(segment: Segment) -> list[Segment]:
-    if segment.network is None or segment.network.is_complete:
-        return [segment]
-    return [Segment(index, index + 1, None) for index in range(segment.start, segment.stop)]
+def _run_at(
+    layers: Sequence[_ops.Network[Tensor] | None], start: int
+) -> list[_ops.Network[Tensor]]:
+    """As many layers as one call can take."""
+    run: list[_ops.Network[Tensor]] = []
+    stages: list[_ops.Stage[Tensor]] = []
+    for layer in layers[start:]:
+        if layer is None or (run and _ops.needs_whole_batch(layer.stages[0])):
+            break
+        stages += layer.stages
+        if not _ops.fit_one_call(stages):
+            break
+        run.append(layer)
+    return run

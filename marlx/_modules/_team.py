@@ -35,7 +35,7 @@ class TeamModule(nn.Module):
         """
         i = self._agent_index(i)
         before = self._copy_agent(i)
-        tensors = _matching_tensors(module, before)
+        tensors = _matching_tensors(self._built_like_agent(module), before)
         try:
             self._write_agent(i, tensors)
         except ValueError:  # from a layer that cannot be written, perhaps not the first
@@ -44,6 +44,10 @@ class TeamModule(nn.Module):
 
     def _copy_agent(self, i: int) -> nn.Module:
         raise NotImplementedError
+
+    def _built_like_agent(self, module: nn.Module) -> nn.Module:
+        """For a class whose ``load_agent`` also takes another kind of module."""
+        return module
 
     def _write_agent(self, i: int, tensors: Mapping[str, Tensor]) -> None:
         """Stores ``tensors``, which have the names and shapes of those of ``agent(i)``."""

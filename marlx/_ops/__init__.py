@@ -1,6 +1,6 @@
 """The kernels as torch operations. Nothing outside this package imports the extension."""
 
-from marlx._ops import slots
+from marlx._ops import network_slots, slots
 from marlx._ops.activations import (
     ACTIVATION_FUNCTIONS,
     IDENTITY,
@@ -11,79 +11,137 @@ from marlx._ops.activations import (
 )
 from marlx._ops.call_log import LoggedCall, Remark, is_explaining, observe, remark, report
 from marlx._ops.cells import GRU, LSTM, Cell, weight_names
+from marlx._ops.convolution import conv2d, convolution_stage
 from marlx._ops.extension import MAX_AXIS_SIZE, MAX_ELEMENTS, VERSION, Snapshot, fma_burst
 from marlx._ops.mlp import mlp
 from marlx._ops.network import (
+    ENTITIES,
+    GLU,
+    IMAGES,
+    MAX_ENTITIES,
     MAX_LAYERS,
-    BiasStage,
-    DropoutStage,
+    MAX_SOURCES,
     Layer,
-    LinearStage,
+    LayerChain,
     Network,
-    NormStage,
-    Stage,
+    Operation,
+    changes_nothing,
+    fit_one_call,
+    in_sequence,
+    joined,
+    layout_of,
+    lone,
+    needs_whole_batch,
     why_unfused,
 )
-from marlx._ops.prepared import PreparedCall
+from marlx._ops.network_call import KEY_LIMIT, NetworkCall, team_batch_norm
+from marlx._ops.prepared import PreparedCall, PreparedLayers, prepare
 from marlx._ops.recurrent import recurrent
 from marlx._ops.registration import OPERATORS, UNDISPATCHED
 from marlx._ops.routing import is_eager
+from marlx._ops.stage_functions import normalize
+from marlx._ops.stages import (
+    AddStage,
+    AttentionStage,
+    BatchNormStage,
+    ConcatStage,
+    ConvolutionStage,
+    DropoutStage,
+    LinearStage,
+    MultiplyStage,
+    NormStage,
+    PoolStage,
+    SliceStage,
+    Stage,
+    has_product,
+    tensors_of,
+    with_tensors,
+)
 from marlx._ops.summary import info
 from marlx._ops.team import PLAIN, Team
 from marlx._ops.torch_functions import (
     RecurrentCall,
     members_of,
     read_recurrent,
-    team_batch_norm,
-    team_layer_norm,
     team_of,
 )
 
 __all__ = [
     "ACTIVATION_FUNCTIONS",
+    "ENTITIES",
+    "GLU",
     "GRU",
     "IDENTITY",
+    "IMAGES",
+    "KEY_LIMIT",
     "LSTM",
     "MAX_AXIS_SIZE",
     "MAX_ELEMENTS",
+    "MAX_ENTITIES",
     "MAX_LAYERS",
+    "MAX_SOURCES",
     "OPERATORS",
     "PLAIN",
     "UNDISPATCHED",
     "VERSION",
     "Activation",
-    "BiasStage",
+    "AddStage",
+    "AttentionStage",
+    "BatchNormStage",
     "Cell",
+    "ConcatStage",
+    "ConvolutionStage",
     "DropoutStage",
     "Layer",
+    "LayerChain",
     "LinearStage",
     "LoggedCall",
+    "MultiplyStage",
     "Network",
+    "NetworkCall",
     "NormStage",
+    "Operation",
+    "PoolStage",
     "PreparedCall",
+    "PreparedLayers",
     "RecurrentCall",
     "Remark",
+    "SliceStage",
     "Snapshot",
     "Stage",
     "Team",
     "activation_called",
     "activation_named",
     "activation_of",
+    "changes_nothing",
+    "conv2d",
+    "convolution_stage",
+    "fit_one_call",
     "fma_burst",
+    "has_product",
+    "in_sequence",
     "info",
     "is_eager",
     "is_explaining",
+    "joined",
+    "layout_of",
+    "lone",
     "members_of",
     "mlp",
+    "needs_whole_batch",
+    "network_slots",
+    "normalize",
     "observe",
+    "prepare",
     "read_recurrent",
     "recurrent",
     "remark",
     "report",
     "slots",
     "team_batch_norm",
-    "team_layer_norm",
     "team_of",
+    "tensors_of",
     "weight_names",
     "why_unfused",
+    "with_tensors",
 ]

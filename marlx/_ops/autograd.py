@@ -50,7 +50,9 @@ class Fused(torch.autograd.Function):
         kernel, settings, ensemble, forward_route = ctx.call
         saved, *tensors = ctx.saved_tensors
         needs = ctx.needs_input_grad[1:]
-        if len(grads) == 1 and grads[0] is None:
+        if len(grads) > 1:
+            needs = kernel.gradients_to_compute(needs, grads, settings)
+        elif grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         route = routing.choose_backward(grads, forward_route)
         if route is not routing.DIRECT:

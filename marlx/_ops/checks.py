@@ -67,14 +67,18 @@ def check_like(
         raise ValueError(f"{name}: expected shape {expected}, got {show(tensor.shape)}")
 
 
+def check_agents(x: Tensor, agents: int, axis: int = -2) -> None:
+    if x.shape[axis] != 1 and x.shape[axis] != agents:
+        raise ValueError(
+            f"x: expected {agents} agents (or 1, for all) on axis {axis}, got {x.shape[axis]}"
+            f" in shape {show(x.shape)}"
+        )
+
+
 def check_input(x: Tensor, weight: Tensor, team: Team, agents: int) -> None:
     """`x` fits the first weight, and the limits."""
     features = weight.shape[-1]
-    if x.shape[-2] != 1 and x.shape[-2] != agents:
-        raise ValueError(
-            f"x: expected {agents} agents (or 1, for all) on axis -2, got {x.shape[-2]}"
-            f" in shape {show(x.shape)}"
-        )
+    check_agents(x, agents)
     if x.shape[-1] != features:
         raise ValueError(
             f"x: expected {features} features on axis -1, got {x.shape[-1]}"

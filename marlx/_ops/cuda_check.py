@@ -116,6 +116,7 @@ def _recurrent(random: Random, cell: Cell, hidden: int) -> Trial:
         x=random(rows, steps, 1, features),
         active=None,
         is_init=None,
+        state_factor=None,
         h=random(rows, 1, hidden),
         c=random(rows, 1, hidden) if cell.states > 1 else None,
         weight_ih=random(1, gates, features, scale=features**-0.5),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -36,6 +36,7 @@ class Kernel(ABC):
     x_axes: tuple[str, ...]  # those after the batch
     native_forward: Callable[..., list[Tensor]]
     native_backward: Callable[..., list[Tensor | None]]
+    native_prepared: Callable[..., Any]  # only if calls without gradients can be prepared
 
     def first_weight(self, tensors: Tensors) -> Tensor | None:
         """It tells the number of weight sets."""
@@ -61,6 +62,12 @@ class Kernel(ABC):
         """Whether the CUDA kernels cannot take the call whole, so that it must run in stages."""
         return False
 
+    def gradients_to_compute(
+        self, needs: Sequence[bool], grads: Tensors, settings: Settings
+    ) -> Sequence[bool]:
+        """By slot, where autograd `needs` those and has `grads` for the outputs."""
+        return needs
+
     @abstractmethod
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         """Checks every argument, with errors that name it, and gives the results' sizes."""
@@ -69,8 +76,9 @@ class Kernel(ABC):
     def reference(self, tensors: Tensors, settings: Settings) -> list[Tensor]:
         """The outputs, in plain torch."""
 
-    @abstractmethod
-    def output_features(self, tensors: Tensors) -> int: ...
+    def output_features(self, tensors: Tensors) -> int:
+        """Only for a family that takes teams with mixed sizes."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self, tensors: Tensors, settings: Settings) -> tuple[str, int]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from marlx import _torch
-from marlx._ops.extension import native
 from marlx._ops.kernel import Kernel, Tensors
 from marlx._ops.slots import Settings
 from marlx._ops.team import PLAIN, kernel_tables
@@ -33,9 +32,10 @@ def forward(
     raise failure
 
 
-def prepare_mlp(kernel: Kernel, tensors: Tensors, settings: Settings, most_elements: int) -> Any:
+def prepare(kernel: Kernel, tensors: Tensors, settings: Settings, most_elements: int) -> Any:
     """The extension's form of a call without gradients, which takes other values for x."""
-    return native.PreparedMlp(tensors, *_details(kernel, tensors, settings, False), most_elements)
+    details = _details(kernel, tensors, settings, False)
+    return kernel.native_prepared(tensors, *details, most_elements)
 
 
 def backward(

@@ -1,22 +1,21 @@
 """The MLP family: its checks, its plain-torch reference and its entry point."""
 
 from collections.abc import Sequence
-from functools import reduce
-from itertools import groupby
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from marlx._ops import checks, reference, slots
 from marlx._ops.activations import activate
 from marlx._ops.extension import native
-from marlx._ops.kernel import Kernel, Layout, RunKernel, Tensors, required
+from marlx._ops.kernel import Kernel, Layout, RunKernel, Tensors
 from marlx._ops.network import MAX_LAYERS, Layer
 from marlx._ops.registration import register
 from marlx._ops.slots import Settings
+from marlx._ops.stage_functions import normalize
+from marlx._ops.stages import NormStage
 from marlx._ops.team import PLAIN, Team, output_mask
 
 # Elements of a common input that the agents would read in all; from here a second call repays.
@@ -29,60 +28,36 @@ class _MlpKernel(Kernel):
     x_axes = ("agents", "features")
     native_forward = staticmethod(native.mlp_forward)
     native_backward = staticmethod(native.mlp_backward)
-
-    def first_weight(self, tensors: Tensors) -> Tensor | None:
-        weight = tensors[self.data_slots]
-        return _first_of(slots.mlp_weights(tensors)[:2]) if weight is None else weight
-
-    def cuda_lacks(self, tensors: Tensors) -> bool:
-        return any(weight is None for weight in slots.mlp_weights(tensors))
+    native_prepared = native.PreparedMlp
 
     def run_in_stages(
         self, run: RunKernel, tensors: Tensors, settings: Settings, ensemble: bool
     ) -> Sequence[Tensor] | None:
-        if required(tensors[0]).is_cuda and self.cuda_lacks(tensors):
-            return self.run_around_norms(run, tensors, settings, ensemble)
         if not is_wide_and_common(
             tensors[0], tensors[self.data_slots], tensors[1], settings.team, 2
         ):
             return None
         x, _, (first, *rest) = slots.decode_mlp(tensors, settings)
         # A norm is over one agent's features, and one weight set is one layer already.
-        if first.norm_eps is not None or required(first.weight).shape[-3] == 1:
+        if first.norm_eps is not None or first.weight.shape[-3] == 1:
             return None
-        if rest and (is_half(x) or rest[0].weight is None):
+        if rest and is_half(x):
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
         hidden = as_one_layer(run, x, first)
         return run(self, *slots.encode_mlp(hidden, None, rest)) if rest else [hidden]
 
-    def run_around_norms(
-        self, run: RunKernel, tensors: Tensors, settings: Settings, ensemble: bool
-    ) -> Sequence[Tensor]:
-        """The layers that are only a norm in torch, and those between them in a call each."""
-        self.layout(tensors, settings, ensemble)
-        x, active, layers = slots.decode_mlp(tensors, settings)
-        assert active is None and not any(settings.team)  # only plain teams have such layers
-        for is_norm, group in groupby(layers, lambda layer: layer.weight is None):
-            if is_norm:
-                x = reduce(_after_product, group, x)
-            else:
-                (x,) = run(self, *slots.encode_mlp(x, None, list(group)))
-        return [x]
-
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         x, active, layers = slots.decode_mlp(tensors, settings)
         checks.check_tensor("x", x, self.x_axes)
-        number = int(_is_only_norm(layers[0]) and len(layers) > 1)
-        first = checks.check_weight(f"weight of layer {number}", layers[number].weight, ensemble)
+        first = checks.check_weight("weight of layer 0", layers[0].weight, ensemble)
         stack, width = first.shape[:-2], first.shape[-1]
         saved_per_row = 0
         for index, layer in enumerate(layers):
-            if not _is_only_norm(layer):
-                name = f"weight of layer {index}"
-                out = checks.check_weight(name, layer.weight, ensemble).shape[-2]
-                checks.check_like(name, layer.weight, first, [(*stack, out, width)])
-                width = out
+            name = f"weight of layer {index}"
+            out = checks.check_weight(name, layer.weight, ensemble).shape[-2]
+            checks.check_like(name, layer.weight, first, [(*stack, out, width)])
+            width = out
             for field in ("bias", "norm_weight", "norm_bias"):
                 if (vector := getattr(layer, field)) is not None:
                     checks.check_like(f"{field} of layer {index}", vector, first, [(*stack, width)])
@@ -101,40 +76,21 @@ class _MlpKernel(Kernel):
         x = reference.masked_input(x, team, active)
         for by_set in layers:
             layer = by_set.with_parameters(lambda p: reference.per_agent(p, team, ensemble))
-            if layer.weight is not None:
-                x = reference.linear(x, layer.weight, layer.bias)
-            x = _after_product(x, layer)
+            x = reference.linear(x, layer.weight, layer.bias)
+            if layer.norm_eps is not None:
+                x = normalize(
+                    x, NormStage(layer.norm_weight, layer.norm_bias, 0, True, layer.norm_eps)
+                )
+            x = activate(x, layer.activation)
         y = reference.masked(x, output_mask(team, x.shape[-1], x.device), active)
         agents = len(team.in_sizes) or y.shape[-2]
         return [y.expand(*y.shape[:-2], agents, y.shape[-1]).contiguous()]
 
     def output_features(self, tensors: Tensors) -> int:
-        return required(_first_of(slots.mlp_weights(tensors)[::-1])).shape[-2]
+        return slots.mlp_weights(tensors)[-1].shape[-2]
 
     def describe(self, tensors: Tensors, settings: Settings) -> tuple[str, int]:
-        return "mlp", sum(weight is not None for weight in slots.mlp_weights(tensors))
-
-
-def _first_of(weights: Tensors) -> Tensor | None:
-    for weight in weights:
-        if weight is not None:
-            return weight
-    return None
-
-
-def _is_only_norm(layer: Layer[Any]) -> bool:
-    return layer.weight is None and layer.bias is None and layer.norm_eps is not None
-
-
-def _after_product(x: Tensor, layer: Layer[Tensor]) -> Tensor:
-    """The layer's norm and activation, in plain torch."""
-    if layer.norm_eps is not None:
-        x = F.layer_norm(x, x.shape[-1:], eps=layer.norm_eps)
-        if layer.norm_weight is not None:
-            x = x * reference.beside(layer.norm_weight, x)
-        if layer.norm_bias is not None:
-            x = x + reference.beside(layer.norm_bias, x)
-    return activate(x, layer.activation)
+        return "mlp", slots.mlp_depth(settings)
 
 
 MLP_KERNEL = _MlpKernel()
@@ -167,7 +123,7 @@ def as_one_layer(run: RunKernel, x: Tensor, layer: Layer[Tensor]) -> Tensor:
 
     x is then read once, and its gradient is one tensor and not one per agent.
     """
-    stacked = required(layer.weight)
+    stacked = layer.weight
     weight = stacked.flatten(-3, -2).unsqueeze(-3)
     bias = None if layer.bias is None else layer.bias.flatten(-2).unsqueeze(-2)
     (joint,) = run(MLP_KERNEL, *slots.encode_mlp(x, None, [Layer(weight, bias, layer.activation)]))

@@ -28,12 +28,28 @@ class _RecurrentKernel(Kernel):
     native_forward = staticmethod(native.recurrent_forward)
     native_backward = staticmethod(native.recurrent_backward)
 
+    def cuda_lacks(self, tensors: Tensors) -> bool:
+        return RecurrentTensors(*tensors).state_factor is not None
+
+    def run_step_by_step(
+        self, run: RunKernel, given: RecurrentTensors, settings: Settings
+    ) -> Sequence[Tensor]:
+        """With torch multiplying the state by its factor. Such calls have no other masks."""
+        state, outputs = [part for part in (given.h, given.c) if part is not None], []
+        for x, factor in zip(given.x.split(1, -3), given.state_factor.unbind(-3), strict=True):
+            h, c = [*(part * factor for part in state), None][:2]
+            y, *state = run(self, given._replace(x=x, state_factor=None, h=h, c=c), settings)
+            outputs.append(y)
+        return [torch.cat(outputs, -3), *state]
+
     def run_in_stages(
         self, run: RunKernel, tensors: Tensors, settings: Settings, ensemble: bool
     ) -> Sequence[Tensor] | None:
         """Projects a very wide common input beforehand, and leaves the kernel an identity."""
         given = RecurrentTensors(*tensors)
         x, weight = given.x, given.weight_ih
+        if x.is_cuda and self.cuda_lacks(tensors):
+            return self.run_step_by_step(run, given, settings)
         if not is_wide_and_common(x, weight, given.active, settings.team, 16) or is_half(x):
             return None
         self.layout(tensors, settings, ensemble)  # while errors can still name the caller's shapes
@@ -47,9 +63,8 @@ class _RecurrentKernel(Kernel):
 
     def layout(self, tensors: Tensors, settings: Settings, ensemble: bool) -> Layout:
         cell, stored = slots.decode_recurrent(settings)
-        x, active, is_init, h, c, weight_ih, weight_hh, bias_ih, bias_hh = RecurrentTensors(
-            *tensors
-        )
+        x, active, is_init, factor, h, c, *parameters = RecurrentTensors(*tensors)
+        weight_ih, weight_hh, bias_ih, bias_hh = parameters
         checks.check_tensor("x", x, self.x_axes)
         weight_ih = checks.check_weight("weight_ih", weight_ih, ensemble)
         hidden = checks.check_weight("weight_hh", weight_hh, ensemble).shape[-1]
@@ -59,7 +74,7 @@ class _RecurrentKernel(Kernel):
         for name, bias in (("bias_ih", bias_ih), ("bias_hh", bias_hh)):
             if bias is not None:
                 checks.check_like(name, bias, weight_ih, [gates])
-        agents = checks.count_agents(settings.team, gates[-2], [x, active, is_init, h, c])
+        agents = checks.count_agents(settings.team, gates[-2], [x, active, is_init, factor, h, c])
         checks.check_input(x, weight_ih, settings.team, agents)
 
         sequence, steps = x.shape[:-2], x.shape[-3]
@@ -72,6 +87,9 @@ class _RecurrentKernel(Kernel):
             shapes = [(*sequence, 1), (*sequence, agents, 1)]
             given = is_init.squeeze(-2) if for_team and is_init.ndim == x.ndim else is_init
             checks.check_like("is_init", given, weight_ih, shapes, torch.bool)
+        if factor is not None:
+            shapes = [(*sequence, agents, 1), (*sequence, 1, 1)]
+            checks.check_like("state_factor", factor, weight_ih, shapes)
         rows = sequence if stored else sequence[:-1]
         for name, state in (("state h", h), ("state c", c)):
             if state is not None:
@@ -89,7 +107,7 @@ class _RecurrentKernel(Kernel):
     def reference(self, tensors: Tensors, settings: Settings) -> list[Tensor]:
         cell, stored = slots.decode_recurrent(settings)
         team, ensemble = settings.team, self.is_ensemble(tensors)
-        x, active, is_init, h, c, *parameters = RecurrentTensors(*tensors)
+        x, active, is_init, factor, h, c, *parameters = RecurrentTensors(*tensors)
         spread: Any = (
             p if p is None else reference.per_agent(p, team, ensemble) for p in parameters
         )
@@ -111,6 +129,8 @@ class _RecurrentKernel(Kernel):
             if is_init is not None:
                 fresh = [s[t] for s in starts] if stored else [x.new_zeros(())] * cell.states
                 state = _choose(is_init.select(-3, t), fresh, state)
+            if factor is not None:
+                state = [part * factor.select(-3, t) for part in state]
             from_hidden = reference.linear(state[0], weight_hh, bias_hh)
             stepped = STEPS[cell.name](from_input, from_hidden, state)
             state = stepped if active is None else _choose(active.select(-3, t), stepped, state)
@@ -176,7 +196,7 @@ def recurrent(
             is_init = is_init.unsqueeze(-2)
     h = None if state is None else state[0]
     c = None if state is None or cell.states == 1 else state[1]
-    data = x, activity_flags(active), is_init, h, c
+    data = x, activity_flags(active), is_init, None, h, c
     tensors = RecurrentTensors(*data, weight_ih, weight_hh, bias_ih, bias_hh)
     outputs = _run(tensors, slots.encode_recurrent(cell, stored, team), unstacked)
     return outputs[0], tuple(outputs[1:])

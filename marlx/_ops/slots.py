@@ -7,7 +7,7 @@ A call is a list of tensors in fixed slots, None where absent, and `Settings`.
 | mlp | x, active, then each layer's `parameters` | per layer: activation, has a norm | alpha, eps |
 | recurrent | the fields of `RecurrentTensors` | cell, whether states are stored per step | none |
 
-csrc/bindings/mlp.h and recurrent.h are the other end.
+csrc/bindings/mlp.h and recurrent.h are the other end. network_slots.py has the third family.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from marlx._ops.network import Layer
 from marlx._ops.team import PLAIN, Team
 
 MLP_DATA_SLOTS = 2
-RECURRENT_DATA_SLOTS = 5
+RECURRENT_DATA_SLOTS = 6
 
 OPERATOR_SCHEMA = (
     "Tensor?[] tensors, int[] codes, float[] constants, int[] sets, int[] in_sizes,"
@@ -42,6 +42,7 @@ class RecurrentTensors(NamedTuple):
     x: Any
     active: Any
     is_init: Any
+    state_factor: Any
     h: Any
     c: Any
     weight_ih: Any
@@ -83,7 +84,6 @@ def mlp_depth(settings: Settings) -> int:
 
 
 def mlp_weights(tensors: Sequence[Any]) -> Sequence[Any]:
-    """Each layer's; None where it is only a norm."""
     return tensors[MLP_DATA_SLOTS::4]
 
 

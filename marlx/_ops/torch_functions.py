@@ -15,26 +15,6 @@ from marlx._ops.cells import GRU, LSTM, Cell, weight_names
 from marlx._ops.recurrent import recurrent
 
 
-def team_layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """Over the last axis."""
-    y = F.layer_norm(x, x.shape[-1:], None, None, eps)
-    if weight is None:
-        return y if bias is None else (y + bias).to(y.dtype)
-    return (y * weight if bias is None else torch.addcmul(bias, y, weight)).to(y.dtype)
-
-
-def team_batch_norm(x: Tensor, vectors: Sequence[Tensor | None], *options: Any) -> Tensor:
-    """For x [rows, A, F]. `vectors` and `options` are the other arguments of F.batch_norm.
-
-    Each feature is normalised by itself, so the agents' features can stand side by side.
-    """
-    # view, since a copy of the statistics would lose their update.
-    mean, variance = (None if v is None else v.view(-1) for v in vectors[:2])
-    weight, bias = (None if v is None else v.flatten() for v in vectors[2:])
-    y = F.batch_norm(x.flatten(1), mean, variance, weight, bias, *options)
-    return y.view(x.shape)
-
-
 def members_of(value: Tensor, axis: int) -> Sequence[Tensor]:
     """Each member's part, contiguous: on others, BatchNorm for one is several times as slow."""
     return value.movedim(axis, 0).contiguous().unbind()

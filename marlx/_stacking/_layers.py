@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from marlx import _ops, _torch
-from marlx._modules import dotted, is_elementwise, segments_of, stage_of, torch_class
+from marlx._modules import dotted, is_elementwise, network_of, segments_of, torch_class
 from marlx._stacking._structure import checked_axis
 
 # The layers in the order of their calls, with their names.
@@ -29,9 +29,15 @@ def chain_of(module: nn.Module, path: str = "") -> NamedLayers | None:
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 
 
-def chain_of_children(module: nn.Module, path: str = "") -> NamedLayers | None:
+def chain_of_children(
+    module: nn.Module, path: str = "", last: nn.Module | None = None
+) -> NamedLayers | None:
+    """With ``last``, that stands for the last child."""
     chain: NamedLayers = []
-    for name, child in module._modules.items():
+    children = list(module._modules.items())
+    if last is not None:
+        children[-1] = children[-1][0], last
+    for name, child in children:
         inner = None if child is None else chain_of(child, dotted(path, name))
         if inner is None:
             return None
@@ -77,16 +83,17 @@ def _writes_to_input(chain: NamedLayers) -> bool:
 
 
 class _Step(NamedTuple):
-    """One of: a kernel call, a function of the team's tensor, or layers to loop over.
+    """A kernel call or a function of the team's tensor, or else layers to loop over.
 
-    A BatchNorm has the last two, since its function takes only some inputs.
+    A step with BatchNorms has its names too, since it takes only some inputs.
     """
 
     layers: list[nn.Module]
-    call: _ops.PreparedCall | None = None
     function: Callable[[Tensor], Tensor] | None = None
     names: Sequence[str] = ()
-    stage: _ops.Stage[Tensor] | None = None
+    axis: int = -2  # where the function has the agents
+    batch_norms: "_BatchNorms | None" = None
+    reason: str = ""  # why it is no kernel call
 
 
 class LayerPlan:
@@ -104,76 +111,128 @@ class LayerPlan:
     ) -> None:
         self._unstacked = unstacked
         self._steps: list[_Step] = []
-        stages = [
-            stage_of(layer, tensors.get(dotted(path, "weight")), tensors.get(dotted(path, "bias")))
+        networks = [
+            None
+            if type(layer) is nn.BatchNorm1d and not are_own
+            else network_of(layer, lambda name, path=path: tensors.get(dotted(path, name)))  # type: ignore[misc]
             for path, layer in chain
         ]
-        for start, stop, network in segments_of(stages):
-            (path, layer), stage = chain[start], stages[start]
-            layers = [module for _, module in chain[start:stop]]
-            follows_loop = bool(self._steps and self._steps[-1].names)
-            follows_loop = follows_loop and self._steps[-1].function is None
-            if network is not None:
-                call = _ops.PreparedCall(network.layers, unstacked=unstacked)
-                self._steps.append(_Step(layers, call))
-            elif follows_loop:  # which spares stacking the members' results in between
-                before = self._steps[-1]
-                self._steps[-1] = _Step([*before.layers, layer], names=[*before.names, path])
-            elif isinstance(stage, _ops.NormStage):
-                self._steps.append(_Step(layers, function=_Norm(stage, unstacked), stage=stage))
-            elif type(layer) is nn.BatchNorm1d and are_own:
-                self._steps.append(_Step(layers, None, _BatchNorm(layer, path, tensors), [path]))
-            elif is_elementwise(layer):
-                self._steps.append(_Step(layers, function=layer.forward, stage=stage))
+        for start, stop, network in segments_of(networks):
+            step = self._step_of(chain[start:stop], network, networks[start], tensors)
+            before = self._steps[-1] if self._steps else None
+            if network is None and before is not None and before.function is None:
+                # Going on in the loop spares stacking the members' results in between.
+                names = [*before.names, chain[start][0]]
+                self._steps[-1] = _Step([*before.layers, *step.layers], None, names)
             else:
-                self._steps.append(_Step(layers, names=[path]))
+                self._steps.append(step)
         self.needs_members = any(len(step.names) > 0 for step in self._steps)
         self.is_random = any(_draws_masks(layer) for _, layer in chain)
-        only_call = self._steps[0].call if len(self._steps) == 1 else None
+        self._keeps_rows = not any(type(layer) in (nn.Conv2d, nn.Flatten) for _, layer in chain)
+        only: Any = self._steps[0].function if len(self._steps) == 1 else None
+        is_one_call = isinstance(only, _ops.PreparedCall) and not self.needs_members
         # PreparedCall.shortcut, if the whole network is one kernel call.
-        self.shortcut = _no_shortcut if only_call is None else only_call.shortcut
+        self.shortcut: Callable[[Any], Tensor | None] = (
+            only.shortcut if is_one_call else _no_shortcut
+        )
+
+    def _step_of(
+        self,
+        chain: NamedLayers,
+        network: _ops.Network[Tensor] | None,
+        first: _ops.Network[Tensor] | None,
+        tensors: Mapping[str, Tensor],
+    ) -> _Step:
+        """For layers that are one ``network``, or else for one layer, which computes ``first``."""
+        names, layers = [path for path, _ in chain], [layer for _, layer in chain]
+        has_norms = first is not None and any(type(layer) is nn.BatchNorm1d for layer in layers)
+        norms = _BatchNorms(chain, tensors) if has_norms else None
+        if network is not None:
+            axis = -4 if network.layout == _ops.IMAGES else -2
+            call = _ops.prepare(network, self._unstacked)
+            return _Step(layers, call, names if has_norms else (), axis, norms)
+        layer, stage = layers[0], None if first is None else first.stages[0]
+        reason = _ops.why_unfused(first, type(layer).__name__)
+        if isinstance(stage, _ops.BatchNormStage):
+            return _Step(layers, lambda x: _ops.team_batch_norm(x, stage), names, -2, norms, reason)
+        if isinstance(stage, _ops.NormStage):
+            norm: Any = _ops.with_tensors(stage, lambda v: v[None]) if self._unstacked else stage
+            return _Step(layers, lambda x: _ops.normalize(x, norm), reason=reason)
+        if is_elementwise(layer) or (type(layer) is nn.Flatten and layer.end_dim == -1):
+            return _Step(layers, layer.forward, reason=reason)
+        return _Step(layers, None, names)
 
     def run(
         self, x: Tensor, in_dim: int | None, out_dim: int, count: int, loop: LoopOver | None = None
     ) -> Any:
         """The agents' axis is as in vmap. A plan that ``needs_members`` must be given ``loop``."""
-        dim = -2 if in_dim == x.ndim - 2 else in_dim
-        is_explaining = _ops.is_explaining()
+        # Counted from the end. The axis has a size of 1 while x is the same for all agents.
+        dim = in_dim if in_dim is None or in_dim < 0 else in_dim - x.ndim
+        is_explaining, is_own = _ops.is_explaining(), False
         for step in self._steps:
-            function = step.function
-            if step.names and not (isinstance(function, _BatchNorm) and function.takes(x, dim)):
+            function, norms = step.function, step.batch_norms
+            if function is None or (norms is not None and not norms.take(x, dim)):
                 assert loop is not None
-                if dim == -2 and x.shape[-2] != count:  # still the same for all agents
-                    x, dim = x.squeeze(-2), None
+                if dim is not None and x.shape[dim] != count:
+                    x, dim = x.squeeze(dim), None
                 if step is self._steps[-1]:
                     return loop(step.names, x, dim, out_dim)
-                x, dim = loop(step.names, x, dim, -2), -2
+                x, dim, is_own = loop(step.names, x, dim, -2), -2, True
                 continue
-            if dim != -2:
-                x, dim = x.unsqueeze(-2) if dim is None else x.movedim(dim, -2), -2
+            if type(step.layers[0]) is nn.Flatten:
+                x, dim = _flatten(step.layers[0], x, dim), -2
+                continue
             if is_explaining:
-                _remark(step)
-            if step.call is not None:
-                x = step.call(x)
-            elif step.function is not None:
-                if x.shape[-2] != count and not isinstance(step.function, _Norm):
-                    x = x.expand(*x.shape[:-2], count, -1)  # each agent draws its own masks
-                x = step.function(x)
-        if x.shape[-2] != count:
-            x = x.expand(*x.shape[:-2], count, -1)
-        return as_result(x, x.ndim - 2, out_dim, is_own=self._steps[-1].call is not None)
+                _ops.remark(step.layers, step.reason)
+            x, dim, is_own = _with_agents_at(x, dim, step.axis), step.axis, not step.reason
+            if step.reason and x.shape[dim] != count:
+                x = _for_each_agent(x, dim, count)  # each draws its own masks
+            x = function(x)
+            if norms is not None:
+                norms.count_batch()
+        assert dim is not None
+        if x.shape[dim] != count:
+            x, is_own = _for_each_agent(x, dim, count), False
+        return as_result(x, x.ndim + dim, out_dim, is_own)
 
     def run_unstacked(self, x: Tensor) -> Tensor:
         """``x [*B,I] -> [*B,O]``, for a plan that does not need members."""
+        if not self._keeps_rows:
+            return self.run(x, None, 0, 1).squeeze(0)
         # With one weight set the CPU kernels treat agents as rows, so a batch axis can stand for
         # them. A traced graph would fix its size.
         needs_axis = x.ndim < 2 or not x.is_cpu or torch.compiler.is_compiling()
         x, is_explaining = x.unsqueeze(-2) if needs_axis else x, _ops.is_explaining()
         for step in self._steps:
             if is_explaining:
-                _remark(step)
-            x = (step.call or step.function)(x)  # type: ignore[misc]
+                _ops.remark(step.layers, step.reason)
+            x = step.function(x)  # type: ignore[misc]
         return x.squeeze(-2) if needs_axis else x
+
+
+def _with_agents_at(x: Tensor, dim: int | None, axis: int) -> Tensor:
+    if axis == -4 and x.ndim - (dim is not None) not in (3, 4):
+        shape = [size for index, size in enumerate(x.shape) if index - x.ndim != dim]
+        raise ValueError(
+            f"x: expected each member's shape to be [channels, height, width] or a batch of those, "
+            f"got {shape}"
+        )
+    if dim is None:
+        return x.unsqueeze(axis)
+    return x if dim == axis else x.movedim(dim, axis)
+
+
+def _for_each_agent(x: Tensor, dim: int, count: int) -> Tensor:
+    return x.expand([count if index - x.ndim == dim else -1 for index in range(x.ndim)])
+
+
+def _flatten(layer: Any, x: Tensor, dim: int | None) -> Tensor:
+    """Each member's last axes as one, with the agents before it."""
+    start, member_ndim = layer.start_dim, x.ndim - (dim is not None)
+    if not -member_ndim <= start < member_ndim:
+        raise IndexError(f"start_dim: expected one of a member's {member_ndim} axes, got {start}")
+    start %= member_ndim
+    return (x.unsqueeze(start) if dim is None else x.movedim(dim, start)).flatten(start + 1)
 
 
 def _no_shortcut(x: Any) -> Tensor | None:
@@ -188,47 +247,35 @@ def team_wide_plan(
     return None if plan is None or plan.needs_members else plan
 
 
-class _Norm:
-    def __init__(self, stage: _ops.NormStage[Tensor], unstacked: bool) -> None:
-        self._stage, self._unstacked = stage, unstacked
+class _BatchNorms:
+    """The ``nn.BatchNorm1d`` layers of one step."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        eps, weight, bias, width = self._stage
-        if x.shape[-1] != width:
-            raise ValueError(
-                f"x: expected {width} features on axis -1, "
-                f"got {x.shape[-1]} in shape {list(x.shape)}"
-            )
-        if self._unstacked:
-            return nn.functional.layer_norm(x, (width,), weight, bias, eps)
-        return _ops.team_layer_norm(x, weight, bias, eps)
+    def __init__(self, chain: NamedLayers, tensors: Mapping[str, Tensor]) -> None:
+        norms = [(path, layer) for path, layer in chain if type(layer) is nn.BatchNorm1d]
+        names = [
+            dotted(path, name) for path, _ in norms for name in ("running_mean", "running_var")
+        ]
+        self._statistics = [tensors[name] for name in names]
+        counters = [dotted(path, "num_batches_tracked") for path, norm in norms if norm.training]
+        self._counters = [tensors[name] for name in counters if name in tensors]
+        # Only the first layer of a step can be in training.
+        self._features = norms[0][1].num_features if chain[0][1] is norms[0][1] else None
 
-
-class _BatchNorm:
-    """``nn.BatchNorm1d`` for the whole team."""
-
-    def __init__(self, layer: nn.BatchNorm1d, path: str, tensors: Mapping[str, Tensor]) -> None:
-        self._layer = layer
-        names = ("running_mean", "running_var", "weight", "bias", "num_batches_tracked")
-        *self._vectors, self._counter = (tensors.get(dotted(path, name)) for name in names)
-
-    def takes(self, x: Tensor, dim: int | None) -> bool:
-        """Rows of features, in eager code, and running statistics that can be updated as one."""
-        layer, statistics = self._layer, self._vectors[:2]
+    def take(self, x: Tensor, dim: int | None) -> bool:
+        """Several rows of features, in eager code, and statistics that can be updated as one."""
+        if dim is None or x.ndim != 3:
+            return dim is None and x.ndim == 2 and self.take(x.unsqueeze(-2), -2)
+        rows, features = (size for index, size in enumerate(x.shape) if index - 3 != dim)
         return (
-            (dim, x.ndim, x.shape[-1]) == (-2, 3, layer.num_features)
-            and layer.momentum is not None
-            and layer.track_running_stats
-            and all(t is not None and t.is_contiguous() for t in statistics)
-            and _ops.is_eager()
+            _ops.is_eager()
+            and (rows > 1 or not self._counters)
+            and self._features in (None, features)
+            and all(statistic.is_contiguous() for statistic in self._statistics)
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        layer = self._layer
-        y = _ops.team_batch_norm(x, self._vectors, layer.training, layer.momentum, layer.eps)
-        if layer.training and self._counter is not None:
-            self._counter.add_(1)
-        return y
+    def count_batch(self) -> None:
+        for counter in self._counters:
+            counter.add_(1)
 
 
 def as_result(y: Tensor, axis: int, out_dim: int, is_own: bool) -> Tensor:
@@ -242,8 +289,3 @@ def as_result(y: Tensor, axis: int, out_dim: int, is_own: bool) -> Tensor:
 
 def _draws_masks(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Dropout | nn.AlphaDropout) and layer.training and layer.p > 0
-
-
-def _remark(step: _Step) -> None:
-    name = type(step.layers[0]).__name__
-    _ops.remark(step.layers, "" if step.call else _ops.why_unfused(step.stage, name))

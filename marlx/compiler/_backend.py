@@ -8,7 +8,13 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from marlx import _ops, _torch
-from marlx._graphs import Editor, computes_nothing, rewrite_mlps, rewrite_sequences
+from marlx._graphs import (
+    Editor,
+    computes_nothing,
+    rewrite_mlps,
+    rewrite_networks,
+    rewrite_sequences,
+)
 
 logger = logging.getLogger("marlx.compiler")
 
@@ -20,7 +26,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Sends the MLPs and recurrent loops of a graph to the kernels, and the rest to Inductor.
+    """Sends the networks and recurrent loops of a graph to the kernels, and the rest to Inductor.
 
     `mode` and `options` are Inductor's, with two more options: "mode", because torch.compile does
     not take both, and "remainder", which is "inductor" or "eager".
@@ -33,6 +39,7 @@ def backend(
     inductor = _inductor(mode, dict(options or {}))
     editor = Editor(graph_module.graph)
     rewrite_sequences(editor)
+    rewrite_networks(editor)
     rewrite_mlps(editor)
     graph_module.graph.lint()
     graph_module.recompile()

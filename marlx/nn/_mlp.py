@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marlx import _ops
+from marlx import _ops, _torch
 from marlx._modules import (
     MAX_DEPTH,
     PlanCache,
@@ -19,11 +19,10 @@ from marlx._modules import (
     is_elementwise,
     is_list,
     named_tensors,
+    network_of,
     positive_integer,
     reset_if_able,
-    segments_of,
     sources_of,
-    stage_of,
     store,
     tensor_tables,
 )
@@ -38,7 +37,7 @@ class _Part(NamedTuple):
     """Layers that are one kernel call, or one that is called as a module."""
 
     layers: Sequence[Any]
-    call: _ops.PreparedCall | None
+    call: _ops.PreparedLayers | None
 
 
 class MLP(TeamModule):
@@ -132,24 +131,18 @@ class MLP(TeamModule):
 
     def _plan(self) -> list[_Part]:
         modules = self._sequence()
-        stages = [_stage_of(module) for module in modules]
-
-        def starts_anew(index: int) -> bool:
-            if not isinstance(modules[index], Linear):
-                return False
-            # Every call starts with a Linear, which knows the team.
-            return stages[index - 2] is None or modules[index - 2]._outlet != modules[index]._inlet
-
-        parts = []
-        for start, stop, network in segments_of(stages, starts_anew):
+        parts, start = [], 0
+        while start < len(modules):
+            chain, stop = _chain_at(modules, start)
             layers, call = modules[start:stop], None
-            if network is not None:
+            if chain is not None:
                 team = layers[0]._team
                 last = [layer for layer in layers if isinstance(layer, Linear)][-1]
                 if last._team.out_sizes:
                     team = _ops.Team(team.sets, team.in_sizes, last._team.out_sizes)
-                call = _ops.PreparedCall(network.layers, team)
+                call = _ops.PreparedLayers(chain.layers, team)
             parts.append(_Part(layers, call))
+            start = stop
         return parts
 
     def _sources(self) -> Sources | None:
@@ -194,14 +187,32 @@ class MLP(TeamModule):
                     store(tensor, own[name])
 
 
+def _chain_at(modules: list[Any], start: int) -> tuple[_ops.LayerChain[Tensor] | None, int]:
+    """The kernel call that starts with that module, and its end."""
+    first, stop = _stage_of(modules[start]), start + 1
+    # Every call starts with a Linear, which knows the team.
+    if not isinstance(first, _ops.LinearStage) or _torch.has_global_hooks():
+        return None, stop
+    chain = _ops.LayerChain(first)
+    for module in modules[stop:]:
+        if isinstance(module, Linear) and modules[stop - 2]._outlet != module._inlet:
+            break
+        stage = _stage_of(module)
+        if stage is None or not chain.extend(stage):
+            break
+        stop += 1
+    return chain, stop
+
+
 def _stage_of(module: Any) -> _ops.Stage[Tensor] | None:
     if not isinstance(module, Linear):
-        return None if module._parameters else stage_of(module)
+        layer = None if module._parameters else network_of(module, lambda name: None)
+        return None if layer is None else layer.stages[0]
     # A parametrization, which has children, computes the weight anew for each call.
     if has_hooks(module) or module._modules or type(module).forward is not _LINEAR_FORWARD:
         return None
     weight = module.weight
-    return _ops.LinearStage(weight, module.bias, *weight.shape[-2:])
+    return _ops.LinearStage(weight, module.bias, weight.shape[-2])
 
 
 class _PerAgentActivation(Stack):

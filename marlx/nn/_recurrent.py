@@ -98,6 +98,16 @@ class Recurrent(TeamLayer):
         options = {"bias": self.bias, "batch_first": True, "dropout": self.dropout}
         return type(self)._torch_class(in_size, out_size, self.num_layers, **options, **factory)
 
+    def _built_like_agent(self, module: nn.Module) -> nn.Module:
+        """A cell is one layer."""
+        if not isinstance(module, nn.LSTMCell | nn.GRUCell):
+            return module
+        kind = nn.LSTM if isinstance(module, nn.LSTMCell) else nn.GRU
+        layer = kind(module.input_size, module.hidden_size, bias=module.bias, device="meta")
+        weights = {f"{name}_l0": getattr(module, name) for name in _ops.weight_names(module.bias)}
+        layer.load_state_dict({name: w.detach() for name, w in weights.items()}, assign=True)
+        return layer
+
     def _run(
         self,
         x: Tensor,

@@ -1,27 +1,30 @@
-// An MLP call without gradients whose layers are parsed once, so that each call only reads x.
+// A call without gradients whose layers are parsed once, so that each call only reads x.
 #pragma once
 
+#include <optional>
 #include <utility>
 
-#include "bindings/mlp.h"
+#include "bindings/call.h"
 #include "bindings/snapshot.h"
 
 namespace marlx::bindings {
 
-class PreparedMlp {
+// Family is Mlp or Network.
+template <class Family>
+class PreparedCall {
  public:
   // `arguments` are those of a call on the CPU. Later calls may differ in x's batch axes alone.
-  PreparedMlp(const Arguments& arguments, Index most_elements)
+  PreparedCall(const Arguments& arguments, Index most_elements)
       : arguments_(arguments),
         most_elements_(most_elements),
         parameters_(py::list(), py::list(), parameters_of(arguments), false) {
-    Call call(arguments, kMlpDataSlots, first_weight_slot(arguments), Axes::kRows);
-    problem_ = describe_mlp(call, arguments);
+    Call call(arguments, Family::kDataSlots, Family::kDataSlots, Axes::kRows);
+    features_ = family_.emplace(call, arguments).input_width();
     const Tensor& x = call.slot(0);
     require(most_elements > 0 && !arguments.ensemble && !call.slot(1) &&
             x.device().device_type == kDLCPU);
     agents_ = x.size(-2), dtype_ = x.dtype();
-    first_weight_ = item(arguments.tensors, first_weight_slot(arguments));
+    first_weight_ = item(arguments.tensors, Family::kDataSlots);
     // A copy of a parameter would go stale.
     is_usable_ = !call.has_copied_parameters();
     kept = std::exchange(parameters_.kept, py::list());  // one owner, as the collector expects
@@ -38,16 +41,9 @@ class PreparedMlp {
         !is_usable_ || !fits(x) || !is_current()) {
       return py::none();
     }
-    Call call(arguments_, {Tensor::given(x), Tensor(), Tensor::known(first_weight_)}, kMlpDataSlots,
-              kMlpDataSlots, Axes::kRows);
-    MlpProblem problem = problem_;
-    const Index in = problem.layers[0].in, out = problem.layers[problem.depth - 1].out;
-    call.read_tables(in, out);
-    problem.x = call.data(0, Axes::kRows, in);
-    py::list results;
-    problem.y = call.new_data(results, Axes::kRows, out);
-    call.run(&Backend::mlp_forward, problem);
-    return results[0];
+    Call call(arguments_, {Tensor::given(x), Tensor(), Tensor::known(first_weight_)}, 2, 2,
+              Axes::kRows);
+    return family_->infer(call);
   }
 
   py::list kept;
@@ -55,7 +51,7 @@ class PreparedMlp {
  private:
   static py::list parameters_of(const Arguments& arguments) {
     py::list parameters;
-    for (size_t slot = kMlpDataSlots; slot < length(arguments.tensors); ++slot) {
+    for (size_t slot = Family::kDataSlots; slot < length(arguments.tensors); ++slot) {
       const py::handle tensor = item(arguments.tensors, slot);
       if (!tensor.is_none()) parameters.append(tensor);
     }
@@ -70,7 +66,7 @@ class PreparedMlp {
     }
     const Sizes sizes(view.shape, view.ndim);
     return view.ndim >= 2 && sizes[view.ndim - 2] == agents_ &&
-           sizes.back() == problem_.layers[0].in && view.device.device_type == kDLCPU &&
+           sizes.back() == features_ && view.device.device_type == kDLCPU &&
            view.dtype.code == dtype_.code && view.dtype.bits == dtype_.bits &&
            is_within_max_elements(sizes, kMaxElements / most_elements_);
   }
@@ -78,9 +74,9 @@ class PreparedMlp {
   Arguments arguments_;
   Index most_elements_;
   Snapshot parameters_;
-  MlpProblem problem_;
+  std::optional<Family> family_;
   py::handle first_weight_;
-  Index agents_;
+  Index agents_, features_;
   DLDataType dtype_;
   bool is_usable_;
 };
