@@ -88,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     shapes.add_argument("--random", type=positive, metavar="N", help="draw N shapes instead")
     add("--peers", nargs="*", metavar="NAME", help="only these, as the tables name them")
     add("--tasks", nargs="+", metavar="NAME", help="only these, such as forward")
+    add("--networks", nargs="+", metavar="NAME", help="only these, of the suite of that name")
     add("--dtype", choices=DTYPES, default="float32")
     add("--tf32", action="store_true", help="let every contender multiply in TF32")
     add("--threads", type=positive, default=torch.get_num_threads())
@@ -113,7 +114,7 @@ def _cases(
             torch.compiler.reset()  # Or each shape would first fail the guards of those before.
             torch.manual_seed(seed)
             for case in suites.load(name).cases(shape, settings):
-                yield name, "x".join(map(str, shape)), case
+                yield name, f"{case.name} {'x'.join(map(str, shape))}".strip(), case
 
 
 def _check_names(
@@ -122,10 +123,11 @@ def _check_names(
     cases: Iterator[tuple[str, str, Case]],
 ) -> None:
     """Goes through all cases, so a suite that refuses its shapes or settings also says so now."""
-    known: dict[str, set[str]] = {"peers": set(), "tasks": set()}
+    known: dict[str, set[str]] = {"peers": set(), "tasks": set(), "networks": set()}
     for _, _, case in cases:
         known["peers"].update(contender.name for contender in case.contenders)
         known["tasks"].add(case.task)
+        known["networks"].add(case.name)
     for option, names in known.items():
         if unknown := set(getattr(args, option) or ()) - names:
             parser.error(f"--{option}: expected some of {sorted(names)}, got {sorted(unknown)}")
@@ -135,7 +137,7 @@ def _results(
     shapes: dict[str, list[Any]], settings: Settings, args: argparse.Namespace
 ) -> Iterator[Result]:
     for suite, shape, case in _cases(shapes, settings, args.seed):
-        if args.tasks is None or case.task in args.tasks:
+        if case.task in (args.tasks or [case.task]) and case.name in (args.networks or [case.name]):
             try:
                 measured = measure(case, settings, args.rounds, args.peers)
             except WrongResult as error:

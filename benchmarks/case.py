@@ -80,3 +80,4 @@ class Case:
     contenders: Sequence[Contender]
     needs_grad: bool
     flops: int | None = None
+    name: str = ""  # Of the network, in a suite that has several.

@@ -32,7 +32,7 @@ class JaxNetwork:
         team = jax.vmap(self.function)
 
         def forward(weights: Arrays, inputs: Arrays) -> Arrays:
-            return [team(weights, *inputs)]
+            return jax.tree.leaves(team(weights, *inputs))
 
         def forward_backward(weights: Arrays, inputs: Arrays, grad_outputs: Arrays) -> Arrays:
             outputs, pull_back = jax.vjp(partial(forward, inputs=inputs), weights)
@@ -52,7 +52,8 @@ class JaxNetwork:
                 results[-1].block_until_ready()  # One program makes them all.
             return results
 
-        return Run(call, expected, caller_computes=False)
+        kinked_from = None if reference.smooth or not backward else len(groups[-1])
+        return Run(call, expected, kinked_from, caller_computes=False)
 
 
 def _configure(settings: Settings) -> None:
@@ -78,7 +79,7 @@ def recurrent(cell: str, weights: Arrays, x: Any, is_init: Any, *state: Any) -> 
     def step(state: Any, inputs: Arrays) -> tuple[Any, Any]:
         from_x, reset = inputs
         state = [jnp.where(reset, 0, part) for part in state]
-        state = _CELLS[cell](from_x, state[0] @ weight_hh + bias_hh, *state)
+        state = CELLS[cell](from_x, state[0] @ weight_hh + bias_hh, *state)
         return state, state[0]
 
     return jax.lax.scan(step, state, (x @ weight_ih + bias_ih, is_init))[1]
@@ -96,4 +97,4 @@ def _gru(from_x: Any, from_h: Any, h: Any) -> Arrays:
     return (n + jax.nn.sigmoid(x_z + h_z) * (h - n),)
 
 
-_CELLS: dict[str, Callable[..., Arrays]] = {"lstm": _lstm, "gru": _gru}
+CELLS: dict[str, Callable[..., Arrays]] = {"lstm": _lstm, "gru": _gru}

@@ -209,7 +209,7 @@ class _Recorder:
         self._listed.update(modules)
         if why := next((r.loop_reason for r in reversed(self._running) if r.loop_reason), ""):
             reason += f"; the members run in a loop, because {why}"
-        if any(isinstance(layer, nn.RNNCellBase) for layer in layers):
+        if why and any(isinstance(layer, nn.RNNCellBase) for layer in layers):
             team = "LSTM" if any(isinstance(layer, nn.LSTMCell) for layer in layers) else "GRU"
             reason += f"; a call for each step: marlx.nn.{team} runs a whole sequence in one"
         if (entry := Entry(", ".join(labels), fused, reason)) not in self.entries:

@@ -35,8 +35,7 @@ def looped_mlp(x, layers, agents, sets=None):
         own = sets[agent] if sets else agent
         y = of_agent(x, agent, -2)
         for weight, bias, activation, norm in layers:
-            if weight is not None:
-                y = F.linear(y, of_agent(weight, own), of_agent(bias, own))
+            y = F.linear(y, of_agent(weight, own), of_agent(bias, own))
             if norm is not None:
                 y = F.layer_norm(y, y.shape[-1:], *(of_agent(p, own) for p in norm))
             y = activation(y)

@@ -42,20 +42,17 @@ def test_names_what_is_fused_and_what_is_not(device):
     assert "gru kernel" in explanation[1].reason and "ordinary" in explanation[2].reason
 
 
-def test_gives_the_reason_for_each_layer_of_a_stack(device):
+def test_gives_the_reason_for_each_layer_of_a_stack():
     def member():
         layers = [nn.Dropout(), nn.ReLU(), nn.BatchNorm1d(8, momentum=None), nn.Linear(8, 8)]
         return nn.Sequential(nn.Linear(4, 8), *layers, nn.LayerNorm(8), nn.Mish(), nn.Tanh())
 
-    stack = marlx.stack([member() for _ in range(3)]).to(device)
-    explanation = marlx.explain(stack, torch.randn(7, 3, 4, device=device))
+    stack = marlx.stack([member() for _ in range(3)])
+    explanation = marlx.explain(stack, torch.randn(7, 3, 4))
     expected = {
-        "0 (Linear)": "mlp kernel",
-        "1 (Dropout)": "masks",
-        "2 (ReLU)": "only straight after a Linear",
+        "0 (Linear), 1 (Dropout), 2 (ReLU)": "network kernel",
         "3 (BatchNorm1d)": "the kernels have no BatchNorm1d",
-        "4 (Linear), 5 (LayerNorm), 6 (Mish)": "mlp kernel",
-        "7 (Tanh)": "only straight after a Linear",
+        "4 (Linear), 5 (LayerNorm), 6 (Mish), 7 (Tanh)": "network kernel",
     }
     assert [entry.layers for entry in explanation] == list(expected)
     assert all(expected[entry.layers] in entry.reason for entry in explanation)

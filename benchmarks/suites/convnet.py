@@ -1,4 +1,4 @@
-"""`marlx.torchrl.MultiAgentConvNet` against torchrl's: three convolutions, each with an ELU."""
+"""`marlx.torchrl.MultiAgentConvNet` against torch's ways: three convolutions, each with an ELU."""
 
 import random
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 import torchrl.modules
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 import marlx.torchrl
 from benchmarks import networks
 from benchmarks.case import Case, Role, Settings
-from benchmarks.networks import Entry, Network, Reference, TorchNetwork
+from benchmarks.networks import Entry, Network, Reference, Tensors, TorchNetwork
 from benchmarks.problems.layout import unstacked
 from benchmarks.suites import log_uniform
 
@@ -38,13 +39,15 @@ SHAPES = [
     Shape(4, 10, 3, 11, 32, 3, 1),
     Shape(4, 400, 3, 11, 32, 3, 1),
     Shape(16, 32, 5, 13, 16, 3, 1),
+    Shape(6, 128, 8, 7, 32, 3, 1),
+    Shape(4, 32, 3, 88, 16, 5, 2),
 ]
 
 
 def random_shape(generator: random.Random) -> Shape:
     draw = partial(log_uniform, generator)
     agents = draw(2, 16)
-    side, kernel, stride = generator.choice([(draw(29, 84), 5, 2), (draw(7, 15), 3, 1)])
+    side, kernel, stride = generator.choice([(draw(29, 88), 5, 2), (draw(7, 15), 3, 1)])
     return Shape(agents, draw(1, 512 // agents), draw(1, 8), side, draw(8, 64), kernel, stride)
 
 
@@ -79,6 +82,45 @@ def _cases(shape: Shape, settings: Settings, shared: bool) -> Iterator[Case]:
             ("torchrl", Role.PEER, torchrl.modules),
         )
     ]
+
+    def by_hand(is_grouped: bool, memory_format: torch.memory_format) -> Network:
+        """One call for each layer, or one for each layer and agent."""
+        own = networks.stacked([networks.sorted_parameters(m) for m in members])
+        sets, images = (1, x.flatten(0, 1)) if shared else (agents, x.flatten(1, 2))
+        inputs = [images] if is_grouped else x.unbind(1)
+        inputs = [settings.place(part).contiguous(memory_format=memory_format) for part in inputs]
+
+        def weight_layout(stacks: Tensors) -> Tensors:
+            return [w.flatten(0, 1) for w in stacks] if is_grouped else networks.per_agent(stacks)
+
+        weights = [settings.place(weight) for weight in weight_layout(own)]
+        weights[1::2] = [w.contiguous(memory_format=memory_format) for w in weights[1::2]]
+
+        def one(images: Tensor, first: int) -> Tensor:
+            for index in range(first, first + 2 * LAYERS, 2):
+                groups = sets if is_grouped else 1
+                images = F.elu(
+                    F.conv2d(images, weights[index + 1], weights[index], stride, 0, 1, groups)
+                )
+            return images.flatten(1)
+
+        def output_layout(y: Tensor) -> Tensors:
+            return [y.reshape(len(images), -1)] if is_grouped else y.unbind(1)
+
+        return TorchNetwork(
+            lambda: [one(part, 2 * LAYERS * (i % sets)) for i, part in enumerate(inputs)],
+            [weight.requires_grad_() for weight in weights],
+            output_layout,
+            weight_layout,
+        )
+
+    for name, is_grouped in (("grouped", True), ("loop", False)):
+        for suffix, memory_format in (
+            ("", torch.contiguous_format),
+            ("-nhwc", torch.channels_last),
+        ):
+            way = partial(by_hand, is_grouped, memory_format)
+            entries.append(Entry(name + suffix, Role.PEER, way, reference))
     return networks.both_passes(entries, settings, prefix="shared:" if shared else "")
 
 

@@ -76,6 +76,10 @@ class Block:
         return _ops.joined(count, parts, [values[output] for output in outputs])
 
 
+# A block, and its results that are used outside it.
+type Scheduled = tuple[Block, list[Node]]
+
+
 def _owns_source(reading: Reading) -> bool:
     return _ops.needs_whole_batch(reading.network.stages[0])
 
@@ -96,11 +100,10 @@ def schedule(
     read: Callable[[Node], Reading | None] = read_rows,
     is_worthwhile: Callable[[Block], bool] = lambda block: True,
     may_join: bool = True,
-) -> list[Node | tuple[Block, list[Node]]]:
+) -> list[Node | Scheduled]:
     """The nodes in an order in which they can run, with blocks in the place of theirs.
 
-    Each block comes with its results that are used outside it. Views that only blocks used are
-    left out. The nodes must be free to move past each other.
+    Views that only blocks used are left out. The nodes must be free to move past each other.
     """
     readings: dict[Node, Reading] = {}
     taken: set[Node] = set()
@@ -189,7 +192,7 @@ def _fits(block: Block) -> bool:
 
 def _in_order(
     nodes: Sequence[Node], levels: dict[Node, int], blocks: Sequence[Block]
-) -> list[Node | tuple[Block, list[Node]]]:
+) -> list[Node | Scheduled]:
     units: list[Any] = [*levels, *blocks]
     units.sort(key=lambda u: (u.level, 1) if isinstance(u, Block) else (levels[u], 0))
     within = set(nodes)

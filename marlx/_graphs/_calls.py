@@ -29,7 +29,8 @@ _ALIASING = {*_REARRANGING, "to", "float", "_add_batch_dim", "_remove_batch_dim"
 _HARMLESS = {
     *_ALIASING,
     *("cat", "stack", "zeros", "zeros_like", "softmax", "softplus", "truediv", "sum", "mean"),
-    *("multi_head_attention_forward", "_transformer_encoder_layer_fwd"),
+    *("invert", "and_", "or_", "ones", "ones_like", "new_zeros", "arange", "tril", "triu"),
+    *("masked_fill", "multi_head_attention_forward", "_transformer_encoder_layer_fwd"),
 }
 # Their results share memory with nothing, unless they work in place or drop nothing.
 _ALLOCATING = {

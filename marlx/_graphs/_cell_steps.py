@@ -218,7 +218,7 @@ def _is_same_value(node: Any, other: Any) -> bool:
         return True
     operands = node.all_input_nodes, other.all_input_nodes
     forms = [map_arg((n.target, n.args, n.kwargs), lambda _: ...) for n in (node, other)]
-    is_repeatable = name_of(node) in ("getitem", "select", "unsqueeze") or is_pointwise(
+    is_repeatable = name_of(node) in ("getitem", "select", "unsqueeze", "invert") or is_pointwise(
         name_of(node)
     )
     return (

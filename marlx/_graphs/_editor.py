@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +26,22 @@ from marlx._graphs._values import (
 class Editor:
     """New nodes are written as ordinary tensor code on proxies, inside `graph.inserting_before`."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, keeps_strides: bool = True) -> None:
+        """A graph without `view`s and in-place operations need not keep its values' strides."""
+        self.graph, self._keeps_strides = graph, keeps_strides
         self.erased: set[Node] = set()
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._findings: list[tuple[int, _ops.LoggedCall]] = []
         self._successors: dict[Node, Node] = {}
+        inputs = (in_memory(node) for node in graph.nodes)
+        self._fake_mode: Any = next((x.fake_mode for x in inputs if x is not None), None)  # type: ignore[attr-defined]
         self._tracer = GraphAppendingTracer(graph)
         self._last_write = {
             storage_of(written_by(node)): node for node in graph.nodes if not is_harmless(node)
         }
         for node in graph.nodes:
             if node.target in _ops.OPERATORS:
-                self.note(*_describe(node), True, [node], "a call of marlx's own")
+                self.note(*describe_call(node), True, [node], "a call of marlx's own")
 
     def nodes(self) -> Iterator[Node]:
         """The nodes of this moment, in order, less those that are removed meanwhile."""
@@ -70,11 +72,18 @@ class Editor:
         return self._tracer.create_proxy("call_function", function, arguments, {})
 
     def replace(self, original: Node, value: Any, is_own: bool = False) -> Node:
-        """Gives the users of `original` a tensor of its own with the same strides.
+        """`is_own` promises that no other value shares the memory of this one."""
+        if self._keeps_strides:
+            value = self._laid_out_like(original, value, is_own)
+        for operand in value.node.all_input_nodes:
+            self.evaluated(self.proxy(operand))
+        value.node.meta.update(original.meta)
+        original.replace_all_uses_with(value.node)
+        self._successors[original] = value.node
+        return value.node
 
-        Later `view`s and in-place operations rely on both. Inductor drops a needless copy.
-        `is_own` promises that no other value shares the memory of this one.
-        """
+    def _laid_out_like(self, original: Node, value: Any, is_own: bool) -> Any:
+        """A tensor of its own with the same strides. Inductor drops a needless copy."""
         tensor, levels = vmap_levels(example(original))
         for level, axis in levels:
             # The size would only serve to expand a value that this level does not map.
@@ -92,12 +101,7 @@ class Editor:
             value = value.permute([order.index(axis) for axis in range(tensor.ndim)])
         for level, axis in reversed(levels):
             value = self.call(_torch.graphs().add_batch_dim, value, axis, level)
-        for operand in value.node.all_input_nodes:
-            self.evaluated(self.proxy(operand))
-        value.node.meta.update(original.meta)
-        original.replace_all_uses_with(value.node)
-        self._successors[original] = value.node
-        return value.node
+        return value
 
     def replace_steps(
         self, steps: Sequence[Node], whole: Any, ignoring: Set[Node] = frozenset()
@@ -126,7 +130,7 @@ class Editor:
             return node
         args, kwargs = map_arg((node.args, node.kwargs), example)
         function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
-        with tensors[0].fake_mode if tensors else nullcontext(), torch.enable_grad():  # type: ignore[attr-defined]
+        with self._fake_mode, torch.enable_grad():
             node.meta["example_value"] = function(*args, **kwargs)
         return node
 
@@ -186,7 +190,7 @@ def place(node: Node) -> str:
     return node.name
 
 
-def _describe(node: Node) -> tuple[str, int]:
+def describe_call(node: Node) -> tuple[str, int]:
     tensors: Any = node.args[0]
     settings, *_ = _ops.slots.from_arguments(node.args[1:])
     return _ops.OPERATORS[node.target].describe(tensors, settings)

@@ -66,6 +66,7 @@ def _check_kind(node: Node) -> None:
     is_trusted = (
         node.op == "call_method"
         or target in _ops.OPERATORS
+        or name_of(node) == "transpose"
         or getattr(target, "namespace", None) == "aten"
         or (node.op == "call_function" and getattr(target, "__module__", "") in _TRUSTED_MODULES)
     )

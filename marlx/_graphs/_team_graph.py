@@ -17,7 +17,7 @@ from marlx import _ops
 from marlx._graphs._block_calls import block_call
 from marlx._graphs._blocks import Block, read_rows, schedule
 from marlx._graphs._calls import computes_nothing, is_pointwise, name_of
-from marlx._graphs._editor import Editor, module_path
+from marlx._graphs._editor import Editor, describe_call, module_path
 from marlx._graphs._purity import NeedsLoop
 from marlx._graphs._readings import Reading, batch_norm_stage, read_layer, stage_of
 from marlx._graphs._regions import for_all_members, is_deterministic, team_axis
@@ -35,7 +35,7 @@ def team_function(
     """
     is_cast = any(_is_autocast(node) for node in axes)
     if not is_cast:
-        rewrite_sequences(Editor(graph), least_steps=2)
+        rewrite_sequences(Editor(graph, keeps_strides=False), least_steps=2)
     builder = _Builder(graph, axes, member)
     *nodes, output = (node for node in graph.nodes if node.op != "placeholder")
     owned: set[Node] = set()
@@ -202,6 +202,9 @@ class _Builder:
         run = for_all_members(function, nodes, inputs, outputs, self._axes)
         for node in nodes:
             self._remark([node], fused=False)
+            if node.target in _ops.OPERATORS:  # which cannot tell `observe` of itself
+                logged = _ops.LoggedCall(*describe_call(node), True, "batched by vmap")
+                self._graph.call_function(_reporter(logged))
         results = self._graph.call_function(run, (self._count, *map(self._values.get, inputs)))
         for index, node in enumerate(outputs):
             self._values[node] = self._graph.call_function(operator.getitem, (results, index))
@@ -257,6 +260,10 @@ class _Builder:
         if layer is not None and (is_whole or not layer._modules):
             return layer
         return name_of(node) or node.name
+
+
+def _reporter(call: _ops.LoggedCall) -> Callable[[], None]:
+    return lambda: _ops.report([call])
 
 
 def _is_glue(node: Node, layer: nn.Module | str) -> bool:

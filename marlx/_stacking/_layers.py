@@ -113,7 +113,7 @@ class LayerPlan:
         self._steps: list[_Step] = []
         networks = [
             None
-            if type(layer) is nn.BatchNorm1d and not are_own
+            if torch_class(layer) is nn.BatchNorm1d and not are_own
             else network_of(layer, lambda name, path=path: tensors.get(dotted(path, name)))  # type: ignore[misc]
             for path, layer in chain
         ]
@@ -128,7 +128,7 @@ class LayerPlan:
                 self._steps.append(step)
         self.needs_members = any(len(step.names) > 0 for step in self._steps)
         self.is_random = any(_draws_masks(layer) for _, layer in chain)
-        self._keeps_rows = not any(type(layer) in (nn.Conv2d, nn.Flatten) for _, layer in chain)
+        self._keeps_rows = not any(torch_class(layer) in (nn.Conv2d, nn.Flatten) for _, layer in chain)
         only: Any = self._steps[0].function if len(self._steps) == 1 else None
         is_one_call = isinstance(only, _ops.PreparedCall) and not self.needs_members
         # PreparedCall.shortcut, if the whole network is one kernel call.
@@ -145,7 +145,7 @@ class LayerPlan:
     ) -> _Step:
         """For layers that are one ``network``, or else for one layer, which computes ``first``."""
         names, layers = [path for path, _ in chain], [layer for _, layer in chain]
-        has_norms = first is not None and any(type(layer) is nn.BatchNorm1d for layer in layers)
+        has_norms = first is not None and any(torch_class(layer) is nn.BatchNorm1d for layer in layers)
         norms = _BatchNorms(chain, tensors) if has_norms else None
         if network is not None:
             axis = -4 if network.layout == _ops.IMAGES else -2
@@ -158,7 +158,7 @@ class LayerPlan:
         if isinstance(stage, _ops.NormStage):
             norm: Any = _ops.with_tensors(stage, lambda v: v[None]) if self._unstacked else stage
             return _Step(layers, lambda x: _ops.normalize(x, norm), reason=reason)
-        if is_elementwise(layer) or (type(layer) is nn.Flatten and layer.end_dim == -1):
+        if is_elementwise(layer) or (torch_class(layer) is nn.Flatten and layer.end_dim == -1):
             return _Step(layers, layer.forward, reason=reason)
         return _Step(layers, None, names)
 
@@ -179,7 +179,7 @@ class LayerPlan:
                     return loop(step.names, x, dim, out_dim)
                 x, dim, is_own = loop(step.names, x, dim, -2), -2, True
                 continue
-            if type(step.layers[0]) is nn.Flatten:
+            if isinstance(step.layers[0], nn.Flatten):
                 x, dim = _flatten(step.layers[0], x, dim), -2
                 continue
             if is_explaining:
@@ -251,7 +251,7 @@ class _BatchNorms:
     """The ``nn.BatchNorm1d`` layers of one step."""
 
     def __init__(self, chain: NamedLayers, tensors: Mapping[str, Tensor]) -> None:
-        norms = [(path, layer) for path, layer in chain if type(layer) is nn.BatchNorm1d]
+        norms = [(path, layer) for path, layer in chain if torch_class(layer) is nn.BatchNorm1d]
         names = [
             dotted(path, name) for path, _ in norms for name in ("running_mean", "running_var")
         ]

@@ -112,7 +112,7 @@ class FusedNet(SharedOrOwn, MultiAgentNetBase):
         With shared weights it runs the one network on ``x`` as it is, and adds no axis.
         """
         net: Any = self._modules["_empty_net"]
-        plan = self._marlx_plans.get(self, self._modules, FusedNet._plan, FusedNet._sources)
+        plan = self._marlx_plans.get(self, self._modules, type(self)._plan, FusedNet._sources)
         draws_alike = not self.share_params and self._vmap_randomness != "different"
         if draws_alike and (plan is None or plan.is_random):  # which only vmap itself can do
             dims = {"in_dims": (0, in_dim), "out_dims": (out_dim,)}

@@ -26,6 +26,10 @@ class Compiled(NamedTuple):
         return [len(n.args[1]) // 2 for n in self.nodes if n.target is torch.ops.marlx.mlp.default]
 
     @property
+    def networks(self):
+        return sum(node.target is torch.ops.marlx.network.default for node in self.nodes)
+
+    @property
     def recurrents(self):
         return sum(node.target is torch.ops.marlx.recurrent.default for node in self.nodes)
 

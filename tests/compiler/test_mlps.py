@@ -116,7 +116,7 @@ def test_activations_and_norms_are_fused(middle, device):
     assert check(torch.vmap(one), parameters, *x).mlps == [2]
 
 
-def test_a_norm_after_the_activation_is_a_layer_of_the_same_call(device):
+def test_a_norm_after_the_activation_is_part_of_the_same_call(device):
     nets = nn.ModuleList(mlp(device, nn.ReLU(), nn.LayerNorm(HIDDEN)) for _ in range(A))
     for parameter in nets.parameters():
         parameter.data += torch.rand_like(parameter)
@@ -129,9 +129,10 @@ def test_a_norm_after_the_activation_is_a_layer_of_the_same_call(device):
     def stacked(x, first, last, scale):
         return nn.functional.layer_norm((x @ first).tanh(), (6,), scale) @ last
 
-    assert check(torch.vmap(one), parameters, x).mlps == [3]
-    assert check(looped, x, parameters=list(nets.parameters())).mlps == [3]
-    assert check(stacked, x, first, last, scale).mlps == [3]
+    on_cpu = int(device.type == "cpu")
+    assert check(torch.vmap(one), parameters, x).networks == on_cpu
+    assert check(looped, x, parameters=list(nets.parameters())).networks == on_cpu
+    assert check(stacked, x, first, last, scale).mlps == [1]
 
 
 def test_float_attributes_are_fused_and_guarded_under_dynamic(device):
@@ -207,7 +208,8 @@ def test_a_python_loop_is_one_call(inputs, dim, device):
         return torch.stack([net(pick(i)) for i, net in enumerate(nets)], dim=dim)
 
     compiled = check(program, *tensors(device, (B, A, IN)), parameters=list(nets.parameters()))
-    assert compiled.mlps == [2]
+    is_block = inputs == "cat" and device.type == "cpu"
+    assert (compiled.mlps, compiled.networks) == (([], 1) if is_block else ([2], 0))
     assert f"a loop over {A} networks" in compiled.reasons
 
 
@@ -229,11 +231,10 @@ def test_a_loop_over_unlike_networks_is_a_call_each(odd, device):
     assert compiled.mlps == [2, 2]
 
 
-def test_a_deep_network_takes_several_calls(device):
+def test_a_deep_network(device):
     model = nn.Sequential(*(m for _ in range(11) for m in (nn.Linear(4, 4), nn.Tanh())))
     compiled = check(model.to(device, torch.float64), *tensors(device, (B, 4)))
-    assert sum(compiled.mlps) == 11
-    assert len(compiled.mlps) == 2
+    assert (compiled.mlps, compiled.networks) == (([], 1) if device.type == "cpu" else ([8, 3], 0))
 
 
 def test_autocast_gives_the_same_dtype(device):

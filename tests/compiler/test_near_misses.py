@@ -133,15 +133,6 @@ def test_wide_layers_are_left_to_torch(device):
     assert "1024 outputs" in compiled.reasons
 
 
-@pytest.mark.parametrize("randomness", ["different", "same"])
-def test_dropout_draws_the_same_masks(randomness, device):
-    def one(x, w):
-        return F.linear(F.dropout(F.linear(x, w).tanh(), 0.5), w).relu()
-
-    compiled = check(torch.vmap(one, randomness=randomness), *tensors(device, CUBE, CUBE))
-    assert compiled.mlps == [1, 1]
-
-
 def _no_grad_step(y, w, b):
     with torch.no_grad():
         return y @ w

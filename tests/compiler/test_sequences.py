@@ -100,8 +100,8 @@ class Loop(nn.Module):
             index = int(twist == "weights change" and t >= 2)
             state = self.step(index, x, self.reset(flags[t], state, t))
             output = state[-1] if twist == "last part kept" else state[0]
-            if twist in ("two layers", "dropout"):
-                below = F.dropout(output, 0.5) if twist == "dropout" else output
+            if twist in ("two layers", "squashed between layers"):
+                below = output if twist == "two layers" else output.sin()
                 upper = self.step(1, below, self.reset(flags[t], upper, t))
                 output = upper[0]
             outputs.append(output.sin() if twist == "head per step" else output)
@@ -126,7 +126,7 @@ TWISTS = {
     "result mutated": (1, 1),
     "inputs cut without grad": (1, 1),
     "two layers": (2, 2),
-    "dropout": (2, 2),
+    "squashed between layers": (2, 2),
     "weights change": (2, 2),
     "resets start late": (2, 2),
     "truncated": (2, 2),

@@ -66,8 +66,8 @@ def x():
 @pytest.fixture
 def plans(monkeypatch):
     """Gains an entry whenever a plan is made."""
-    made, start = [], _ops.Network.__init__
-    monkeypatch.setattr(_ops.Network, "__init__", lambda *a: made.append(None) or start(*a))
+    made, start = [], _ops.PreparedCall.__init__
+    monkeypatch.setattr(_ops.PreparedCall, "__init__", lambda *a: made.append(None) or start(*a))
     return made
 
 
@@ -303,7 +303,7 @@ def test_compiled_and_eager_calls_take_turns(build, breaks, x):
     torch.compiler.reset()
     compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*(Snapshot|holds|PreparedMlp)")
+        warnings.filterwarnings("error", message=".*(Snapshot|holds|Prepared)")
         compiled(x)  # The drop-in makes members here, for the layer that was changed.
         expected, count = compiled(x), len(graphs)
         for _ in range(20):

@@ -31,7 +31,10 @@ def test_the_target_is_the_fastest_or_the_one_asked_for():
 def test_kernels_on_another_target(target):
     files = [
         HERE / name
-        for name in ("test_cpu_targets.py", "test_mlp_kernels.py", "test_recurrent_kernels.py")
+        for name in (
+            "test_cpu_targets.py",
+            *(f"test_{kind}_kernels.py" for kind in ("mlp", "network", "recurrent")),
+        )
     ]
     result = run_python(
         target, "-m", "pytest", "-qx", *files, "-k", "kernels.py and cpu or fastest"

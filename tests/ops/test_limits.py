@@ -290,7 +290,7 @@ def test_an_argument_past_the_limits_is_named(name, training):
         call(cell, tensors, training)
 
 
-def backward_alone(cell, tensors, saved):
+def backward_alone(cell, tensors, saved, needs_x=False):
     """The operator that compiled graphs call, which needs no forward pass before it."""
     x, *parameters = tensors
     if cell is None:
@@ -300,9 +300,9 @@ def backward_alone(cell, tensors, saved):
         grads = [expanded(*x.shape[:-1], parameters[-2].shape[-2], dtype=x.dtype)]
     else:
         operator, settings = torch.ops.marlx.recurrent_backward, Settings([cell.code, 0], [], PLAIN)
-        slots, grads = [x, None, None, None, None, *parameters], [None] * 3
+        slots, grads = [x, *[None] * 5, *parameters], [None] * 3
     arguments = operators.to_arguments(settings)
-    return operator(slots, *arguments, False, saved, grads, [False] * len(slots))
+    return operator(slots, *arguments, False, saved, grads, [needs_x] + [False] * (len(slots) - 1))
 
 
 @pytest.mark.parametrize("name", ["mlp inputs", "mlp agents", "mlp rows", "rnn rows of no steps"])
@@ -331,7 +331,7 @@ def test_scratch_past_the_limit_is_named():
         call(LSTM, expanded_lstm((2**10, 1, 1, 2**30), 1, dtype=torch.float64), training=False)
     wide = expanded_mlp((2**10, 1, 1), 2**30, dtype=torch.float64)
     with refuses("scratch", 2**40, "bytes, got"):
-        backward_alone(None, wide, torch.empty(0, dtype=torch.float64))
+        backward_alone(None, wide, torch.empty(0, dtype=torch.float64), needs_x=True)
 
 
 @needs_linux

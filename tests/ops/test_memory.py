@@ -69,7 +69,7 @@ def backward(call, x):
 
 def failing(call, x):
     # A member of a stack fails as it does in a loop, with torch's own error.
-    with pytest.raises((TypeError, RuntimeError), match=r"dtype|float"):
+    with pytest.raises((TypeError, RuntimeError), match=r"dtype|[Ff]loat"):
         call(x.double())
 
 

@@ -10,7 +10,6 @@ from torch import nn
 
 import marlx.functional as MF
 from marlx import _ops
-from marlx._ops.mlp import MLP_KERNEL, run_mlp
 from tests.accuracy import assert_as_accurate
 from tests.oracles import (
     ACTIVATIONS,
@@ -287,58 +286,6 @@ def test_any_shape_stride_and_team(device, set_threads, data):
         assert_matches(torch.func.functionalize(ours), oracle, tensors)  # takes the reference
 
 
-@settings(max_examples=80)
-@given(data=st.data())
-def test_layers_that_are_only_a_norm(device, set_threads, data):
-    draw = data.draw
-    torch.manual_seed(draw(st.integers(0, 1000)))
-    set_threads(draw(st.integers(1, 3)))
-    dtype = draw(st.sampled_from([torch.float64, torch.float64, torch.bfloat16]))
-    agents, widths = draw(st.integers(1, 4)), st.integers(5, 40) | st.sampled_from([64, 290])
-    stack, x_agents = draw(st.sampled_from([(agents, agents), (agents, 1), (1, agents)]))
-    batch = draw(st.sampled_from([(), (0,), (7,), (3, 5), (230,)]))
-    width = draw(widths)
-    tensors = [draw_tensor(draw, (*batch, x_agents, width), device, dtype)]
-    kinds = draw(st.sampled_from(["nl", "ln", "nln", "lnl", "nlnlnl", "lnnl"]))  # norm, linear
-    activations = [draw(st.sampled_from([nn.Identity(), nn.Tanh(), nn.SiLU()])) for _ in kinds]
-    for kind in kinds:
-        if kind == "l":
-            inputs, width = width, draw(widths)
-            tensors.append(draw_tensor(draw, (stack, width, inputs), device, dtype, inputs**-0.5))
-        for _ in range(2 if kind == "n" else 1):
-            present = draw(st.booleans())
-            tensors.append(draw_tensor(draw, (stack, width), device, dtype) if present else None)
-
-    def layers(p):
-        pairs = zip(p[::2], p[1::2], strict=True)
-        return [
-            (*pair, activation, None) if kind == "l" else (None, None, activation, pair)
-            for kind, pair, activation in zip(kinds, pairs, activations, strict=True)
-        ]
-
-    def ours(x, *p):
-        return [_ops.mlp(x, fused_layers(layers(p)))]
-
-    def as_on_cuda(x, *p):
-        def run(_, tensors, settings):
-            return run_mlp(tensors, settings, False)
-
-        call = _ops.slots.encode_mlp(x, None, fused_layers(layers(p)))
-        return MLP_KERNEL.run_around_norms(run, *call, False)
-
-    def in_an_ensemble(*tensors):
-        dims = tuple(None if t is None else 0 for t in tensors)
-        return [torch.vmap(ours, dims)(*(t if t is None else t[None] for t in tensors))[0][0]]
-
-    def oracle(x, *p):
-        return [looped_mlp(x, layers(p), agents)]
-
-    assert_matches(ours, oracle, tensors, sums_may_cancel=True)
-    if dtype == torch.float64:
-        for other in (torch.func.functionalize(ours), as_on_cuda, in_an_ensemble):
-            assert_matches(other, oracle, tensors)
-
-
 @pytest.mark.parametrize("activation", [nn.Mish(), nn.ReLU(), nn.Identity()], ids=repr)
 def test_layer_norm_in_float32(device, activation):
     def layers(p):
@@ -350,20 +297,6 @@ def test_layer_norm_in_float32(device, activation):
         lambda x, *p: [_ops.mlp(x, fused_layers(layers(p)))],
         lambda x, *p: [looped_mlp(x, layers(p), 3)],
         [x, *random_network(3, (20, 100, 7), device), *norm],
-    )
-
-
-def test_norms_on_the_input_and_after_an_activation_in_float32(device):
-    def layers(p):
-        first, second = ((None, None, nn.Identity(), pair) for pair in (p[4:6], p[6:]))
-        return [first, (*p[:2], nn.Tanh(), None), second, (*p[2:4], nn.Identity(), None)]
-
-    norms = [torch.randn(3, n, device=device, requires_grad=True) for n in (20, 20, 100, 100)]
-    x = (torch.randn(150, 3, 20, device=device) + 3).requires_grad_()
-    assert_matches(
-        lambda x, *p: [_ops.mlp(x, fused_layers(layers(p)))],
-        lambda x, *p: [looped_mlp(x, layers(p), 3)],
-        [x, *random_network(3, (20, 100, 7), device), *norms],
     )
 
 

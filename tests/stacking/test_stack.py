@@ -180,21 +180,18 @@ MEMBERS = {
     "linear": (lambda: nn.Linear(4, 2), [("mlp", 1)]),
     "mlp": (lambda: torch_mlp([4, 8, 8, 2], nn.GELU), [("mlp", 3)]),
     "critic": (critic, [("mlp", 3)]),
-    "own class": (Residual, [("mlp", 2), ("mlp", 1)]),
+    "own class": (Residual, [("network", 2), ("network", 1)]),
     "functional": (Functional, [("mlp", 3), ("mlp", 1), ("mlp", 1)]),
-    "skip connection": (
-        lambda: Calling(lambda a, b, x: b(h := a(x).relu()) + h),
-        [("mlp", 1), ("mlp", 1)],
-    ),
+    "skip connection": (lambda: Calling(lambda a, b, x: b(h := a(x).relu()) + h), [("network", 2)]),
     "recurrent": (Recurrent, [("mlp", 1), ("lstm", 1), ("gru", 1)]),
     "branching": (Branching, []),
     "averaging": (Averaging, []),
     "tied": (tied, [("mlp", 1)] * 2),  # explain lists the repeated layer once
-    "convolutional": (convolutional, [("mlp", 1)]),
+    "convolutional": (convolutional, [("conv2d", 1), ("mlp", 1)]),
     "parametrized": (parametrized, []),
     "hooked norm": (lambda: nn.utils.spectral_norm(nn.Linear(4, 3)), []),
     "cumulative norm": (lambda: nn.BatchNorm1d(4, momentum=None), []),
-    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0), [("mlp", 2)]),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0), [("network", 2)]),
 }
 
 

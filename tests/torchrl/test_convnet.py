@@ -13,7 +13,7 @@ from torchrl import modules
 from torchrl.modules.models.utils import SquashDims
 
 import marlx
-from marlx.torchrl import MultiAgentConvNet, MultiAgentLSTMModule, _convolutions
+from marlx.torchrl import MultiAgentConvNet, MultiAgentLSTMModule
 from tests.team_oracle import MODES, assert_same_values_and_gradients, in_threads
 
 A, C = 3, 2
@@ -37,17 +37,6 @@ def images(device):
     return lambda *batch: torch.randn(*batch, A, C, 7, 6, device=device, dtype=torch.float64)
 
 
-@pytest.fixture(params=["grouped", "grouped, channels last", "per agent", "per agent, in pieces"])
-def arrangement(request, monkeypatch):
-    if request.param != "per agent":
-        channels_last = request.param != "grouped"
-        monkeypatch.setattr(_convolutions, "_repays_channels_last", lambda *_: channels_last)
-    if request.param.startswith("per agent"):
-        monkeypatch.setattr(_convolutions, "_PER_AGENT_BYTES", 1)
-    if request.param.endswith("pieces"):
-        monkeypatch.setattr(_convolutions, "_PIECE_BYTES", 500)
-
-
 def without_tf32():
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # enabled defaults to False
 
@@ -64,7 +53,7 @@ def assert_same(ours, theirs, x):
 
 @pytest.mark.parametrize(("centralized", "shared"), MODES)
 @pytest.mark.parametrize("batch", [(), (5,), (2, 3)])
-def test_every_arrangement_matches_torchrl(pair, images, arrangement, centralized, shared, batch):
+def test_every_mode_matches_torchrl(pair, images, centralized, shared, batch):
     ours, theirs = pair(centralized, shared)
     x = images(*batch)
     before = x.clone()
@@ -154,7 +143,7 @@ def test_an_empty_batch(pair, images, centralized, shared):
     assert net(images(0, 2)).shape == (0, 2, A, 60)
 
 
-def test_nan_stays_with_its_agent_and_row(pair, images, arrangement):
+def test_nan_stays_with_its_agent_and_row(pair, images):
     (net, _), x = pair(), images(4).float()
     x[1, 2] = torch.nan
     assert net.float()(x).isnan().any(-1).nonzero().tolist() == [[1, 2]]
@@ -184,7 +173,7 @@ def ensemble(net, stacked, x, in_dim=None):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_an_ensemble_under_vmap(pair, images, arrangement, shared):
+def test_an_ensemble_under_vmap(pair, images, shared):
     (ours, theirs), x = pair(False, shared), images(3)
     stacked = TensorDict.from_module(ours).data.expand(2).apply(torch.randn_like)
     leaves = [leaf.requires_grad_() for leaf in stacked.values(True, True)]
@@ -193,7 +182,7 @@ def test_an_ensemble_under_vmap(pair, images, arrangement, shared):
 
 
 @given(data=st.data())
-def test_channels_last_is_right_where_sizes_of_one_blur_the_layout(device, data):
+def test_is_right_where_sizes_of_one_blur_the_layout(device, data):
     def choose(*options):
         return data.draw(st.sampled_from(options))
 
@@ -210,10 +199,7 @@ def test_channels_last_is_right_where_sizes_of_one_blur_the_layout(device, data)
     )
     leaves = [leaf.requires_grad_() for leaf in (x, *stacked.values(True, True))]
     outputs, members = [], choose(None, 0)
-    with pytest.MonkeyPatch.context() as patch, without_tf32():
-        patch.setattr(_convolutions, "_repays_channels_last", lambda *_: True)
-        patch.setattr(_convolutions, "_PER_AGENT_BYTES", choose(1, 10**6))
-        patch.setattr(_convolutions, "_PIECE_BYTES", choose(1, 10**6))
+    with without_tf32():
         for net in nets:
             y = ensemble(net, stacked, x[0] if members is None else x, members)
             outputs.append([y, *torch.autograd.grad(y.sin().sum(), leaves)])
@@ -232,9 +218,9 @@ def test_compiles_to_one_graph(pair, images):
     torch.testing.assert_close(torch.compile(net, backend="aot_eager", fullgraph=True)(x), net(x))
 
 
-def test_explain_says_whose_convolutions_run(pair, images):
-    (entry,) = marlx.explain(next(pair()), images(2))
-    assert not entry.fused and "convolutions are torch's own" in entry.reason
+def test_explain_shows_one_kernel_call(pair, images):
+    (entry,) = marlx.explain(next(pair()).cpu(), images(2).cpu())
+    assert entry.fused and "conv2d kernel" in entry.reason
     assert "_empty_net.0 (Conv2d), _empty_net.1 (ELU), _empty_net.2 (Conv2d)" in entry.layers
 
 
@@ -256,9 +242,9 @@ def test_feeds_an_lstm_as_one_policy(pair, images, device):
 
 def test_bad_images_are_named(pair, images):
     (net, _), x = pair(), images(2)
-    with pytest.raises(ValueError, match=r"input: expected 2 channels .* got 1"):
+    with pytest.raises(ValueError, match=r"x: expected 2 channels .* got 1"):
         net(x[:, :, :1])
-    with pytest.raises(TypeError, match=r"input: expected dtype torch\.float64.* got torch\.uint8"):
+    with pytest.raises(TypeError, match=r"x: expected dtype torch\.float64.* got torch\.uint8"):
         net(x.byte())
     with pytest.raises(ValueError, match="expects 3 but got 2"):
         net(x[:, :2])

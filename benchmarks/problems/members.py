@@ -1,9 +1,9 @@
-"""The networks that people train, in plain torch, each for one member at its typical size."""
+"""The networks that people train, in plain torch, each for one member of a given width."""
 
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +14,16 @@ ENTITIES, HEADS = 8, 4
 CHUNK_STEPS, EPISODE_STEPS = 10, 25
 ATARI_IMAGE, MELTINGPOT_IMAGE = (4, 84, 84), (3, 88, 88)
 UNROLL_STEPS = 8
+DROPOUT = 0.01
 
 
-def mlp(width: int = 128) -> nn.Module:
+def mlp(width: int) -> nn.Module:
     hidden = [layer for n in (FEATURES, width) for layer in (nn.Linear(n, width), nn.Tanh())]
     return nn.Sequential(*hidden, nn.Linear(width, ACTIONS))
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int = 128) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = nn.Linear(FEATURES, width), nn.Linear(width, width)
         self.head = nn.Linear(width, ACTIONS)
@@ -31,7 +32,7 @@ class MLP(nn.Module):
         return self.head(torch.tanh(self.second(torch.tanh(self.first(x)))))
 
 
-def mappo(width: int = 64) -> nn.Module:
+def mappo(width: int) -> nn.Module:
     hidden = [(nn.Linear(n, width), nn.ReLU(), nn.LayerNorm(width)) for n in (FEATURES, width)]
     return nn.Sequential(nn.LayerNorm(FEATURES), *hidden[0], *hidden[1], nn.Linear(width, ACTIONS))
 
@@ -53,7 +54,7 @@ class MappoEncoder(nn.Module):
 
 
 class Mappo(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.encoder, self.head = MappoEncoder(width), nn.Linear(width, ACTIONS)
 
@@ -62,12 +63,10 @@ class Mappo(nn.Module):
 
 
 class RecurrentMappo(nn.Module):
-    WIDTH = 64
-
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.encoder, self.gru = MappoEncoder(self.WIDTH), nn.GRU(self.WIDTH, self.WIDTH)
-        self.norm, self.head = nn.LayerNorm(self.WIDTH), nn.Linear(self.WIDTH, ACTIONS)
+        self.encoder, self.gru = MappoEncoder(width), nn.GRU(width, width)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, ACTIONS)
 
     def forward(self, x: Tensor, state: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
         """x [T*N, F], state [N, H], and masks [T*N, 1] that are 0 where an episode starts."""
@@ -83,13 +82,28 @@ class RecurrentMappo(nn.Module):
         return self.head(self.norm(torch.cat(pieces).flatten(0, 1))), state.squeeze(0)
 
 
-class Epymarl(nn.Module):
-    WIDTH = 64
+class MappoWithCell(nn.Module):
+    """RecurrentMappo, with a loop over the steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.encoder = nn.Linear(FEATURES, self.WIDTH)
-        self.cell, self.head = nn.GRUCell(self.WIDTH, self.WIDTH), nn.Linear(self.WIDTH, ACTIONS)
+        self.encoder, self.cell = MappoEncoder(width), nn.GRUCell(width, width)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, ACTIONS)
+
+    def forward(self, x: Tensor, state: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+        chunks, outputs = state.shape[0], []
+        x, masks = self.encoder(x).unflatten(0, (-1, chunks)), masks.unflatten(0, (-1, chunks))
+        for step in range(x.shape[0]):
+            state = self.cell(x[step], state * masks[step])
+            outputs.append(state)
+        return self.head(self.norm(torch.stack(outputs).flatten(0, 1))), state
+
+
+class Epymarl(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.encoder = nn.Linear(FEATURES, width)
+        self.cell, self.head = nn.GRUCell(width, width), nn.Linear(width, ACTIONS)
 
     def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """x [N, T, F] and state [N, H]."""
@@ -102,7 +116,7 @@ class Epymarl(nn.Module):
 
 def dropout_critic(width: int, activation: Callable[[], nn.Module]) -> nn.Module:
     hidden = [
-        (nn.Linear(n, width), nn.Dropout(0.01), nn.LayerNorm(width), activation())
+        (nn.Linear(n, width), nn.Dropout(DROPOUT), nn.LayerNorm(width), activation())
         for n in (FEATURES, width)
     ]
     return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(width, 1))
@@ -113,7 +127,7 @@ class DropoutCritic(nn.Module):
         super().__init__()
         self.first, self.first_norm = nn.Linear(FEATURES, width), nn.LayerNorm(width)
         self.second, self.second_norm = nn.Linear(width, width), nn.LayerNorm(width)
-        self.dropout, self.activation = nn.Dropout(0.01), activation
+        self.dropout, self.activation = nn.Dropout(DROPOUT), activation
         self.head = nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -131,7 +145,7 @@ class Residual(nn.Module):
         return x + self.branch(x)
 
 
-def simba(width: int = 128) -> nn.Module:
+def simba(width: int) -> nn.Module:
     blocks = [
         Residual(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
@@ -154,7 +168,7 @@ class SimbaBlock(nn.Module):
 
 
 class Simba(nn.Module):
-    def __init__(self, width: int = 128) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.embed = nn.Linear(FEATURES, width)
         self.blocks = nn.ModuleList(SimbaBlock(width) for _ in range(2))
@@ -167,7 +181,7 @@ class Simba(nn.Module):
         return self.head(self.norm(x))
 
 
-def bro(width: int = 256) -> nn.Module:
+def bro(width: int) -> nn.Module:
     def normed(inputs: int) -> tuple[nn.Module, nn.Module]:
         return nn.Linear(inputs, width), nn.LayerNorm(width)
 
@@ -186,7 +200,7 @@ class BroBlock(nn.Module):
 
 
 class Bro(nn.Module):
-    def __init__(self, width: int = 256) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.embed, self.norm = nn.Linear(FEATURES, width), nn.LayerNorm(width)
         self.blocks = nn.ModuleList(BroBlock(width) for _ in range(2))
@@ -199,13 +213,13 @@ class Bro(nn.Module):
         return self.head(x)
 
 
-def crossq(width: int = 512) -> nn.Module:
+def crossq(width: int) -> nn.Module:
     hidden = [(nn.BatchNorm1d(n), nn.Linear(n, width), nn.ReLU()) for n in (FEATURES, width)]
     return nn.Sequential(*hidden[0], *hidden[1], nn.BatchNorm1d(width), nn.Linear(width, 1))
 
 
 class CrossQ(nn.Module):
-    def __init__(self, width: int = 512) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.first_norm, self.first = nn.BatchNorm1d(FEATURES), nn.Linear(FEATURES, width)
         self.second_norm, self.second = nn.BatchNorm1d(width), nn.Linear(width, width)
@@ -221,15 +235,23 @@ class CrossQ(nn.Module):
 RMS_EPSILON = 1e-6
 
 
-def sable_without_gate(width: int = 128) -> nn.Module:
-    hidden = [
-        (nn.RMSNorm(n, RMS_EPSILON), nn.Linear(n, width), nn.SiLU()) for n in (FEATURES, width)
-    ]
-    return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(width, ACTIONS))
+class SwiGLU(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(width, width, bias=False) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def sable(width: int) -> nn.Module:
+    embed = nn.RMSNorm(FEATURES, RMS_EPSILON), nn.Linear(FEATURES, width), nn.SiLU()
+    head = nn.RMSNorm(width, RMS_EPSILON), nn.Linear(width, ACTIONS)
+    return nn.Sequential(*embed, Residual(SwiGLU(width)), *head)
 
 
 class Sable(nn.Module):
-    def __init__(self, width: int = 128) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.input_norm, self.embed = nn.RMSNorm(FEATURES, RMS_EPSILON), nn.Linear(FEATURES, width)
         self.gate, self.up, self.down = (nn.Linear(width, width, bias=False) for _ in range(3))
@@ -240,13 +262,13 @@ class Sable(nn.Module):
         return self.head(self.norm(x + self.down(F.silu(self.gate(x)) * self.up(x))))
 
 
-def transformer(width: int = 64) -> nn.Module:
+def transformer(width: int) -> nn.Module:
     layer = nn.TransformerEncoderLayer(width, HEADS, width, dropout=0, batch_first=True)
     return nn.Sequential(nn.Linear(FEATURES, width), layer, nn.Linear(width, ACTIONS))
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.embed, self.head = nn.Linear(FEATURES, width), nn.Linear(width, ACTIONS)
         self.query, self.value, self.mix = (nn.Linear(width, width) for _ in range(3))
@@ -274,7 +296,7 @@ def _two_layers(inputs: int, width: int, outputs: int) -> nn.Module:
 
 
 class DeepSets(nn.Module):
-    def __init__(self, width: int = 128) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.per_entity = _two_layers(FEATURES, width, width)
         self.pooled = _two_layers(width, width, ACTIONS)
@@ -285,7 +307,7 @@ class DeepSets(nn.Module):
 
 
 class Qmix(nn.Module):
-    def __init__(self, width: int = 32, hyper_width: int = 64) -> None:
+    def __init__(self, width: int, hyper_width: int = 64) -> None:
         super().__init__()
         self.first_weight = _two_layers(FEATURES, hyper_width, ENTITIES * width)
         self.second_weight = _two_layers(FEATURES, hyper_width, width)
@@ -305,13 +327,13 @@ def _atari_convolutions() -> list[nn.Module]:
     return [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
 
 
-def atari(width: int = 512) -> nn.Module:
+def atari(width: int) -> nn.Module:
     layers = [layer for convolution in _atari_convolutions() for layer in (convolution, nn.ReLU())]
     return nn.Sequential(*layers, nn.Flatten(), *_two_layers(64 * 7 * 7, width, ACTIONS).children())
 
 
 class Atari(nn.Module):
-    def __init__(self, width: int = 512) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList(_atari_convolutions())
         self.hidden, self.head = nn.Linear(64 * 7 * 7, width), nn.Linear(width, ACTIONS)
@@ -323,7 +345,7 @@ class Atari(nn.Module):
 
 
 class MeltingPot(nn.Module):
-    def __init__(self, width: int = 64, memory: int = 128) -> None:
+    def __init__(self, width: int, memory: int = 128) -> None:
         super().__init__()
         self.first, self.second = nn.Conv2d(3, 16, 8, 8), nn.Conv2d(16, 32, 4)
         self.mlp = _two_layers(32 * 8 * 8, width, width)
@@ -337,61 +359,74 @@ class MeltingPot(nn.Module):
         return self.head(x)
 
 
-Inputs = Callable[[int], list[Tensor]]  # One member's arguments, for a number of rows.
+Inputs = Callable[[int, int], list[Tensor]]  # One member's arguments, for the rows and the width.
 
 
 def _normal(*shapes: tuple[int, ...]) -> Inputs:
-    return lambda rows: [torch.randn(rows, *shape) for shape in shapes]
+    return lambda rows, width: [torch.randn(rows, *shape) for shape in shapes]
 
 
-def _chunks(steps: int, chunks: int) -> list[Tensor]:
+def _chunks(steps: int, chunks: int, width: int) -> list[Tensor]:
     """Episodes that follow each other, cut into chunks and laid out with time first."""
     masks = torch.arange(chunks * steps).view(chunks, steps) % EPISODE_STEPS != 0
-    x, state = torch.randn(steps * chunks, FEATURES), torch.randn(chunks, RecurrentMappo.WIDTH)
+    x, state = torch.randn(steps * chunks, FEATURES), torch.randn(chunks, width)
     return [x, state, masks.T.reshape(-1, 1).float()]
 
 
-def _episodes(steps: int) -> Inputs:
-    return _normal((steps, FEATURES), (Epymarl.WIDTH,))
+def _episodes(steps: int, rows: int, width: int) -> list[Tensor]:
+    return [torch.randn(rows, steps, FEATURES), torch.randn(rows, width)]
 
 
 _vectors, _entities = _normal((FEATURES,)), _normal((ENTITIES, FEATURES))
 
 
-class Block(NamedTuple):
-    build: Callable[[], nn.Module]
+class Member(NamedTuple):
+    """With its typical sizes."""
+
+    build: Callable[[int], nn.Module]  # A class with its own `forward`.
+    build_otherwise: Callable[[int], nn.Module] | None  # A Sequential, where one can say it.
+    width: int
     members: int
     rows: int  # In training. For a recurrent network, the number of sequences.
     inputs: Inputs = _vectors
     acting_inputs: Inputs | None = None  # None where acting is not timed.
     in_dim: int = -2
     smooth: bool = False  # Whether the gradients are continuous in the weights.
+    suits_vmap: bool = True  # torch's recurrent layers and cells do not.
 
 
-BLOCKS = {
-    "mlp": Block(mlp, 3, 600, acting_inputs=_vectors, smooth=True),
-    "mlp-class": Block(MLP, 3, 600, acting_inputs=_vectors, smooth=True),
-    "mappo": Block(mappo, 3, 1600, acting_inputs=_vectors),
-    "mappo-class": Block(Mappo, 3, 1600, acting_inputs=_vectors),
-    "mappo-gru": Block(RecurrentMappo, 3, 160, partial(_chunks, CHUNK_STEPS), partial(_chunks, 1)),
-    "epymarl": Block(Epymarl, 3, 32, _episodes(EPISODE_STEPS), _episodes(1)),
-    "droq": Block(partial(dropout_critic, 256, nn.ReLU), 2, 256),
-    "droq-class": Block(partial(DropoutCritic, 256, F.relu), 2, 256),
-    "tdmpc2": Block(partial(dropout_critic, 512, nn.Mish), 5, 256, smooth=True),
-    "tdmpc2-class": Block(partial(DropoutCritic, 512, F.mish), 5, 256, smooth=True),
-    "simba": Block(simba, 2, 256, acting_inputs=_vectors),
-    "simba-class": Block(Simba, 2, 256, acting_inputs=_vectors),
-    "bro": Block(bro, 2, 128, acting_inputs=_vectors),
-    "bro-class": Block(Bro, 2, 128, acting_inputs=_vectors),
-    "crossq": Block(crossq, 2, 512),
-    "crossq-class": Block(CrossQ, 2, 512),
-    "sable": Block(sable_without_gate, 3, 512, smooth=True),
-    "sable-class": Block(Sable, 3, 512, smooth=True),
-    "attention": Block(transformer, 3, 128, _entities),
-    "attention-class": Block(Attention, 3, 128, _entities),
-    "deepsets": Block(DeepSets, 3, 128, _entities),
-    "qmix": Block(Qmix, 2, 32 * EPISODE_STEPS, _normal((FEATURES,), (ENTITIES,))),
-    "atari": Block(atari, 2, 32, _normal(ATARI_IMAGE), in_dim=-4),
-    "atari-class": Block(Atari, 2, 32, _normal(ATARI_IMAGE), in_dim=-4),
-    "meltingpot": Block(MeltingPot, 4, 8, _normal((UNROLL_STEPS, *MELTINGPOT_IMAGE)), in_dim=-4),
+def _critic(
+    activation: Callable[[Tensor], Tensor], module: type[nn.Module], **sizes: Any
+) -> Member:
+    sequential = partial(dropout_critic, activation=module)
+    return Member(partial(DropoutCritic, activation=activation), sequential, **sizes)
+
+
+MEMBERS = {
+    "mlp": Member(MLP, mlp, 128, 3, 600, acting_inputs=_vectors, smooth=True),
+    "mappo": Member(Mappo, mappo, 64, 3, 1600, acting_inputs=_vectors),
+    "mappo-gru": Member(
+        *(RecurrentMappo, MappoWithCell, 64, 3, 160),
+        *(partial(_chunks, CHUNK_STEPS), partial(_chunks, 1)),
+        suits_vmap=False,
+    ),
+    "epymarl": Member(
+        *(Epymarl, None, 64, 3, 32, partial(_episodes, EPISODE_STEPS), partial(_episodes, 1)),
+        suits_vmap=False,
+    ),
+    "droq": _critic(F.relu, nn.ReLU, width=256, members=2, rows=256),
+    "tdmpc2": _critic(F.mish, nn.Mish, width=512, members=5, rows=256, smooth=True),
+    "simba": Member(Simba, simba, 128, 2, 256, acting_inputs=_vectors),
+    "bro": Member(Bro, bro, 256, 2, 128, acting_inputs=_vectors),
+    "crossq": Member(CrossQ, crossq, 512, 2, 512),
+    "sable": Member(Sable, sable, 128, 3, 512, smooth=True),
+    "attention": Member(Attention, transformer, 64, 3, 128, _entities),
+    "deepsets": Member(DeepSets, None, 128, 3, 128, _entities),
+    "qmix": Member(Qmix, None, 32, 2, 32 * EPISODE_STEPS, _normal((FEATURES,), (ENTITIES,))),
+    "atari": Member(Atari, atari, 512, 2, 32, _normal(ATARI_IMAGE), in_dim=-4),
+    "meltingpot": Member(
+        *(MeltingPot, None, 64, 4, 8, _normal((UNROLL_STEPS, *MELTINGPOT_IMAGE))),
+        in_dim=-4,
+        suits_vmap=False,
+    ),
 }
