@@ -1,7 +1,8 @@
-// A convolution as the shared matrix product, on a tile of images whose lines are their pixels.
+// A convolution as a matrix product, on a tile of images whose lines are their pixels.
 //
-// The patches under a chunk of output pixels are copied side by side, where they stay in cache. A
-// patch runs over the kernel's rows, then its columns, then the channels, so each row is one copy.
+// Its left operand has a row for each output pixel: the patch of the image under that pixel. The
+// register tiles read the patches where they lie, through two tables of offsets. Only the images'
+// gradient goes through patches in scratch, a chunk at a time.
 #pragma once
 
 #include "cpu/elementwise.h"
@@ -10,166 +11,193 @@
 
 namespace marlx::cpu::MARLX_TARGET {
 
+// A tile's images. Each has its channels together, or else each channel's pixels.
+template <class T>
+struct Images {
+  const T* const* starts;
+  Index count;
+  bool is_planar;
+};
+
 template <class T>
 class Convolution {
  public:
   Convolution() = default;
-  // Backward may do without the product with the weights, or without their gradient.
-  Convolution(const Stage& stage, Index channels, Dtype dtype, const Method& method,
-              bool is_forward, bool multiplies, Arena& arena)
-      : stage_(&stage),
-        channels_(channels),
-        taps_(stage.convolution.down.kernel * stage.convolution.across.kernel),
-        is_forward_(is_forward) {
+  Convolution(const Stage& stage, Index channels, Index tile_rows, Dtype dtype,
+              const Method& method, bool is_forward, bool gives_input_gradient, Arena& arena)
+      : stage_(&stage), channels_(channels), is_forward_(is_forward) {
+    const auto [down, across] = stage.convolution;
     const Index out = stage.width;
+    taps_ = down.kernel * across.kernel;
+    height_ = down.inputs + 2 * margin(down), width_ = across.inputs + 2 * margin(across);
     const bool is_plain = !is_half(dtype) && stage.weight->in == 1;
-    widened_ = arena.take<T>(multiplies && !is_plain ? out * depth() : 0);
-    ordered_ = arena.take<T>(depth() * out);
-    const Index size = is_forward ? packed_size<T>(depth(), out, method)
-                                  : packed_size<T>(out, depth(), method);
-    packed_ = multiplies ? arena.take<T>(size) : nullptr;
+    const bool is_padded = down.padding > 0 || across.padding > 0;
+    const Index stride = out <= kPanelWidth<T> ? round_up(out, kLanes<T>) : padded<T>(out);
+    by_depth_ = {arena.take<T>(depth() * stride), stride};
+    reordered_ = arena.take<T>(gives_input_gradient || !is_plain ? out * depth() : 0);
+    packed_ = gives_input_gradient ? arena.take<T>(packed_size<T>(out, depth(), method)) : nullptr;
+    padded_ = is_padded ? arena.take<T>(tile_rows * height_ * width_ * channels) : nullptr;
+    within_patch_ = arena.take<Index>(depth());
   }
 
-  // Of the patches, whose rows have room for a whole register past their end.
-  static Index patch_stride(Index depth) { return padded<T>(depth + kLanes<T>); }
-  static Index chunk_lines(Index depth) {
-    constexpr Index kChunkBytes = 24 * 1024, kLeast = 16 * kTileRows, kMost = 32 * kTileRows;
-    const Index fitting = kChunkBytes / sizeof(T) / patch_stride(depth);
-    return smaller(larger(fitting / (2 * kTileRows) * 2 * kTileRows, kLeast), kMost);
+  // Scratch for `backward`, in elements.
+  static Index patches_size(Index depth, Index lines) {
+    return smaller(chunk_lines(depth), lines) * padded<T>(depth);
   }
-  Index depth() const { return taps_ * channels_; }
 
   void select_weights(const StoredMatrix& weight, const Method& method) {
     has_gradient_ = false;
-    if (!packed_) return;
+    if (!is_forward_ && !packed_) return;
     const Index out = stage_->width;
     Rows<const T> plain{static_cast<const T*>(weight.data), weight.row};
     if (is_half(weight.dtype) || weight.column != 1) {
       for (Index o = 0; o < out; ++o) {
-        read_stored(widened_ + o * depth(), weight.from(o, 0).data, weight.dtype, depth(),
+        read_stored(reordered_ + o * depth(), weight.from(o, 0).data, weight.dtype, depth(),
                     weight.column);
       }
-      plain = {widened_, depth()};
+      plain = {reordered_, depth()};
     }
+    // The tiles read whole registers, and what scratch held before could be slow denormals.
+    if (out % kLanes<T> != 0) zero_row(by_depth_.data, depth() * by_depth_.stride);
+    transpose(by_depth_, plain, out, depth());
+    if (!packed_) return;
+    // With the channels innermost, a patch is added to its image a row at a time.
     for (Index c = 0; c < channels_; ++c) {
-      transpose<T>({ordered_ + c * out, channels_ * out}, plain.from(0, c * taps_), out, taps_);
+      copy_values<T>({taps_, out}, {reordered_ + c * out, channels_ * out},
+                     by_depth_.from(c * taps_));
     }
-    is_forward_ ? pack(packed_, ordered(), depth(), out, method)
-                : pack(packed_, ordered().transposed(), out, depth(), method);
+    pack(packed_, reordered(), out, depth(), method);
   }
 
-  void forward(Rows<T> y, const T* images, Index count, const T* bias, T* patches,
-               const Method& method) const {
-    for_each_chunk(count, patches, [&](Rows<T> chunk, Index first, Index lines) {
-      copy_patches(chunk, images, first, lines);
-      multiply(Output<T>::with_bias(y.from(first), bias), chunk, {ordered(), packed_},
-               {lines, stage_->width, depth()}, method);
+  void forward(Rows<T> y, const Images<T>& images, const T* bias) const {
+    for_each_chunk(images, [&](Gathered<T> patches, Index first, Index lines) {
+      multiply_gathered<T>(Output<T>::with_bias(y.from(first), bias), patches, by_depth_,
+                           {lines, stage_->width, depth()});
     });
   }
 
-  // Adds to the images' gradient.
-  void backward(T* d_images, Rows<const T> dy, Index count, T* patches, const Method& method) const {
-    for_each_chunk(count, patches, [&](Rows<T> chunk, Index first, Index lines) {
-      multiply<T>({chunk, {}}, dy.from(first), {ordered().transposed(), packed_},
-                  {lines, depth(), stage_->width}, method);
-      add_patches(d_images, chunk, first, lines);
-    });
-  }
-
-  // The weights are packed by now, so their gradient is summed in the place of `ordered_`.
-  void add_to_gradient(Rows<const T> dy, const T* images, Index count, T* patches,
-                       const Method& method) {
-    for_each_chunk(count, patches, [&](Rows<T> chunk, Index first, Index lines) {
-      copy_patches(chunk, images, first, lines);
-      multiply(Output<T>::adding_if(has_gradient_, {ordered_, stage_->width}),
-               StoredMatrix(chunk).transposed(), {dy.from(first)}, {depth(), stage_->width, lines},
-               method);
+  // Backward has no other use for `by_depth_`, so the weights' gradient is summed there. A whole
+  // register must be readable at dy's end.
+  void add_to_gradient(Rows<const T> dy, const Images<T>& images) {
+    for_each_chunk(images, [&](Gathered<T> patches, Index first, Index lines) {
+      multiply_gathered<T>(Output<T>::adding_if(has_gradient_, by_depth_), patches.transposed(),
+                           dy.from(first), {depth(), stage_->width, lines});
       has_gradient_ = true;
     });
   }
-
-  // In the order of torch's weights.
   void write_gradient(T* to) const {
-    const Index out = stage_->width;
-    for (Index c = 0; c < channels_; ++c) {
-      transpose<T>({to + c * taps_, depth()}, {ordered_ + c * out, channels_ * out}, taps_, out);
+    transpose<T>({to, depth()}, by_depth_, depth(), stage_->width);
+  }
+
+  // Adds to the gradient of `count` images, which have their channels together.
+  void backward(T* d_images, Rows<const T> dy, Index count, T* scratch,
+                const Method& method) const {
+    const Rows<T> patches{scratch, padded<T>(depth())};
+    const Index total = count * stage_->lines;
+    const Index size = equal_parts(total, chunk_lines(depth()), kTileRows);
+    for (Index first = 0; first < total; first += size) {
+      const Index lines = smaller(size, total - first);
+      multiply<T>({patches, {}}, dy.from(first), {reordered(), packed_},
+                  {lines, depth(), stage_->width}, method);
+      add_patches(d_images, patches, first, lines);
     }
   }
 
  private:
-  StoredMatrix ordered() const { return Rows<T>{ordered_, stage_->width}; }
+  static constexpr Index kMostLines = 32 * kTileRows;
 
-  template <class Body>
-  void for_each_chunk(Index images, T* patches, Body body) const {
-    const Index total = images * stage_->lines;
-    const Index size = equal_parts(total, chunk_lines(depth()), kTileRows);
-    for (Index first = 0; first < total; first += size) {
-      body({patches, patch_stride(depth())}, first, smaller(size, total - first));
-    }
+  // Patches that lie wholly in a wider padding can all share its innermost part.
+  static Index margin(const Sliding& axis) { return smaller(axis.padding, axis.kernel); }
+  static Index padded_start(const Sliding& axis, Index output) {
+    const Index start = output * axis.stride - axis.padding + margin(axis);
+    return smaller(larger(start, 0), axis.inputs + 2 * margin(axis) - axis.kernel);
+  }
+  // Those of `backward`, which should stay in the L1 cache.
+  static Index chunk_lines(Index depth) {
+    constexpr Index kBytes = 16 * 1024, kLeastLines = 4 * kTileRows;
+    const Index fitting = kBytes / sizeof(T) / padded<T>(depth) / kTileRows * kTileRows;
+    return smaller(larger(fitting, kLeastLines), kMostLines);
   }
 
-  // The part of one patch that lies inside its image.
-  struct Overlap {
-    Index in_images, in_patch;  // where it starts
-    Index rows, length;
-    bool is_whole;
-  };
+  Index depth() const { return taps_ * channels_; }
+  StoredMatrix reordered() const {
+    return StoredMatrix(Rows<T>{reordered_, stage_->width}).transposed();
+  }
 
-  // Calls body(i, overlap) for the output pixels from `first`, which count through the images.
+  // Calls body(i, image, y, x) for the output pixels from `first`, which count through the images.
   template <class Body>
-  MARLX_INLINE void for_each_patch(Index first, Index lines, Body body) const {
+  MARLX_INLINE void for_each_pixel(Index first, Index lines, Body body) const {
     const auto [down, across] = stage_->convolution;
-    const Index channels = channels_;
     Index image = first / stage_->lines, y = first % stage_->lines / across.outputs;
-    Index x = first % across.outputs;
-    for (Index i = 0; i < lines;) {
-      const Index top = y * down.stride - down.padding, above = larger(-top, 0);
-      const Index rows = smaller(down.kernel, down.inputs - top) - above;
-      const Index row_start = (image * down.inputs + top + above) * across.inputs;
-      for (; x < across.outputs && i < lines; ++x, ++i) {
-        const Index left = x * across.stride - across.padding, before = larger(-left, 0);
-        const Index columns = smaller(across.kernel, across.inputs - left) - before;
-        body(i, Overlap{(row_start + left + before) * channels,
-                        (above * across.kernel + before) * channels, columns > 0 ? rows : 0,
-                        columns * channels, rows == down.kernel && columns == across.kernel});
-      }
-      x = 0;
+    for (Index i = 0, x = first % across.outputs; i < lines; x = 0) {
+      for (; x < across.outputs && i < lines; ++x, ++i) body(i, image, y, x);
       if (++y == down.outputs) y = 0, ++image;
     }
   }
 
-  [[gnu::noinline]] void copy_patches(Rows<T> to, const T* images, Index first, Index lines) const {
-    const Index image_row = stage_->convolution.across.inputs * channels_;
-    const Index patch_row = stage_->convolution.across.kernel * channels_, size = depth();
-    for_each_patch(first, lines, [=](Index i, Overlap overlap) MARLX_INLINE_LAMBDA {
-      if (!overlap.is_whole) zero_row(to[i], size);
-      for (Index r = 0; r < overlap.rows; ++r) {
-        const T* from = images + overlap.in_images + r * image_row;
-        T* place = to[i] + overlap.in_patch + r * patch_row;
-        // The last register ends in zeros, which are right unless the next row overwrites them.
-        across<T, 1>(overlap.length, [=](auto span) MARLX_INLINE_LAMBDA {
-          simd::store(place + span.start, span.load(from).part[0]);
-        });
+  // Calls body(patches, first output pixel, their number). A patch is in the order of the weights.
+  template <class Body>
+  void for_each_chunk(const Images<T>& images, Body body) const {
+    const auto [down, across] = stage_->convolution;
+    const Index pixel = images.is_planar ? 1 : channels_, width = width_;
+    const Index channel = images.is_planar ? height_ * width : 1;
+    Index* offset = within_patch_;
+    for (Index c = 0; c < channels_; ++c) {
+      for (Index y = 0; y < down.kernel; ++y) {
+        for (Index x = 0; x < across.kernel; ++x) *offset++ = c * channel + (y * width + x) * pixel;
       }
-    });
+    }
+    if (padded_) pad(images);
+    const T* const base = padded_ ? padded_ : images.starts[0];
+    const Index total = images.count * stage_->lines, size = equal_parts(total, kMostLines, 24);
+    for (Index first = 0; first < total; first += size) {
+      const Index lines = smaller(size, total - first);
+      Index corners[kMostLines];
+      for_each_pixel(first, lines, [&](Index i, Index image, Index y, Index x) MARLX_INLINE_LAMBDA {
+        const Index start = padded_ ? image * height_ * width * channels_ : images.starts[image] - base;
+        corners[i] = start + (padded_start(down, y) * width + padded_start(across, x)) * pixel;
+      });
+      body(Gathered<T>{base, corners, within_patch_}, first, lines);
+    }
+  }
+
+  [[gnu::noinline]] void pad(const Images<T>& images) const {
+    const auto [down, across] = stage_->convolution;
+    const Index planes = images.is_planar ? channels_ : 1, pixel = channels_ / planes;
+    const Index length = across.inputs * pixel, plane = height_ * width_ * pixel;
+    zero_row(padded_, images.count * planes * plane);
+    T* to = padded_ + (margin(down) * width_ + margin(across)) * pixel;
+    for (Index image = 0; image < images.count; ++image) {
+      for (Index p = 0; p < planes; ++p, to += plane) {
+        copy_values<T>({down.inputs, length}, {to, width_ * pixel},
+                       {images.starts[image] + p * down.inputs * length, length});
+      }
+    }
   }
 
   [[gnu::noinline]] void add_patches(T* images, Rows<const T> from, Index first,
                                      Index lines) const {
-    const Index image_row = stage_->convolution.across.inputs * channels_;
-    const Index patch_row = stage_->convolution.across.kernel * channels_;
-    for_each_patch(first, lines, [=](Index i, Overlap overlap) MARLX_INLINE_LAMBDA {
-      for (Index r = 0; r < overlap.rows; ++r) {
-        add_row(images + overlap.in_images + r * image_row,
-                from[i] + overlap.in_patch + r * patch_row, overlap.length);
+    const auto [down, across] = stage_->convolution;
+    const Index channels = channels_;
+    for_each_pixel(first, lines, [=](Index i, Index image, Index y, Index x) MARLX_INLINE_LAMBDA {
+      const Index top = y * down.stride - down.padding, left = x * across.stride - across.padding;
+      const Index before = larger(-left, 0);
+      const Index columns = smaller(across.kernel, across.inputs - left) - before;
+      const Index end = columns > 0 ? smaller(down.kernel, down.inputs - top) : 0;
+      for (Index r = larger(-top, 0); r < end; ++r) {
+        const Index pixel = (image * down.inputs + top + r) * across.inputs + left + before;
+        add_row(images + pixel * channels, from[i] + (r * across.kernel + before) * channels,
+                columns * channels);
       }
     });
   }
 
   const Stage* stage_;
   Index channels_, taps_;
-  T *widened_, *packed_;
-  T* ordered_;  // [depth, out], in the order of a patch
+  Index height_, width_;  // of an image with its margins
+  Rows<T> by_depth_;      // the weights, transposed
+  T *reordered_, *packed_, *padded_;
+  Index* within_patch_;
   bool is_forward_, has_gradient_;
 };
 

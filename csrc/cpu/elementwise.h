@@ -14,13 +14,17 @@ struct Area {
   Index lines, width;
 };
 
+// Matrices with no gaps between their lines are one long line, which leaves no lanes empty.
+template <class... Matrices>
+MARLX_INLINE Area joined(Area area, Matrices... matrices) {
+  const bool have_no_gaps = ((!matrices.data || matrices.stride == area.width) && ...);
+  return have_no_gaps ? Area{1, area.lines * area.width} : area;
+}
+
 // to = function(from...), value by value.
 template <int kVectors, class T, class Function, class... Matrices>
 MARLX_INLINE void map_values(Area area, Rows<T> to, Function function, Matrices... from) {
-  // Matrices with no gaps between their lines are one long line, which leaves no lanes empty.
-  if (to.stride == area.width && ((from.stride == area.width) && ...)) {
-    area = {1, area.lines * area.width};
-  }
+  area = joined(area, to, from...);
   for (Index r = 0; r < area.lines; ++r) {
     across<T, kVectors>(area.width, [=](auto span) MARLX_INLINE_LAMBDA {
       span.store(to[r], function(span.load(from[r])...));
@@ -39,17 +43,22 @@ template <class T>
   });
 }
 
-// Turns `grad` from y's gradient into z's. `kept` is y or z, as the activation says.
+// Turns `grad` from y's gradient into z's. `kept` is y or z, as the activation says. From z it can
+// also rebuild y.
 template <class T>
 [[gnu::noinline]] void activate_backward(Stage::Activation activation, Area area, Rows<T> grad,
-                                         Rows<const T> kept) {
+                                         Rows<const T> kept, Rows<T> y = {}) {
+  area = joined(area, grad, kept, y);
   const T alpha = static_cast<T>(activation.alpha);
   math::Activations::visit(activation.code, [&]<class Kind>(Kind) {
-    map_values<kActivationVectors / 2>(
-        area, grad,
-        [=]<class V>(V value, V through)
-            MARLX_INLINE_LAMBDA { return Kind::backward(value, through, V(alpha)); },
-        kept, grad);
+    for (Index r = 0; r < area.lines; ++r) {
+      across<T, kActivationVectors / 2>(area.width, [=](auto span) MARLX_INLINE_LAMBDA {
+        using V = typename decltype(span)::V;
+        const V value = span.load(kept[r]);
+        span.store(grad[r], Kind::backward(value, span.load(grad[r]), V(alpha)));
+        if (!Kind::kKeepsOutput && y.data) span.store(y[r], Kind::forward(value, V(alpha)));
+      });
+    }
   });
 }
 
@@ -60,6 +69,7 @@ template <class T>
 
 template <class T>
 [[gnu::noinline]] void clear_values(Area area, Rows<T> to) {
+  area = joined(area, to);
   for (Index r = 0; r < area.lines; ++r) zero_row(to[r], area.width);
 }
 

@@ -68,4 +68,8 @@ template <class T>
 void multiply(const Output<T>& c, const StoredMatrix& a, const Right<T>& b, Extent extent,
               const Method& method);
 
+// On one thread, and never in pairs. b is read in whole registers, also past its last column.
+template <class T>
+void multiply_gathered(const Output<T>& c, Gathered<T> a, Rows<const T> b, Extent extent);
+
 }  // namespace marlx::cpu::MARLX_TARGET

@@ -17,6 +17,16 @@ struct Strided {
   }
 };
 
+// A matrix whose element (r, c) is data[rows[r] + columns[c]].
+template <class T>
+struct Gathered {
+  const T* data;
+  const Index *rows, *columns;
+
+  MARLX_INLINE Gathered transposed() const { return {data, columns, rows}; }
+  MARLX_INLINE Gathered from(Index r, Index c) const { return {data, rows + r, columns + c}; }
+};
+
 // A matrix whose rows are contiguous. Null data stands for an absent one.
 template <class T>
 struct Rows {

@@ -169,6 +169,7 @@ class Backward : NetworkWorker<T> {
       if (tile) this->through_weight(Output<T>::adding_if(adds, grads_[source].rows), grad, s, method);
     }
     if (!stage.weight->gradient) return;
+    undo_and_rebuild_activation(source);
     result(source);
     if (!tile) return;
     share_->add_product(*stage.weight, tile->first == tile->run.begin, grad,
@@ -176,18 +177,34 @@ class Backward : NetworkWorker<T> {
                         method);
   }
 
+  // Ahead of its turn, if it has to be rebuilt: the two share the expensive part.
+  void undo_and_rebuild_activation(int s) {
+    const Stage& stage = stages[s];
+    const bool is_rebuilt = stage.saved_offset < 0 && !exists(results[s]);
+    if (stage.kind != Stage::kActivation || !is_rebuilt || !exists(grads_[s])) return;
+    if (stage.backward_needs_result()) return;
+    const Rows<const T> z = result(stage.sources[0]);
+    results[s] = new_matrix(s);
+    if (tile) activate_backward<T>(stage.activation, area(s), grads_[s].rows, z, results[s].rows);
+    pass_on(s, stage.sources[0]);
+  }
+
   void undo_convolution(int s, Rows<T> grad) {
     const Stage& stage = stages[s];
     const int source = stage.sources[0];
-    T* const d_images = wants_gradient[source] ? zero_if_absent(source).data : nullptr;
-    const T* const images = stage.weight->gradient ? result(source).data : nullptr;
-    const int patches = this->take_patches(s);
+    if (tile) share_->add_columns(*stage.bias, grad, area(s).lines);
+    if (stage.weight->gradient) result(source);
+    if (stage.weight->gradient && tile) {
+      this->with_images(source, [&](const Images<T>& images) {
+        states[s].convolution.add_to_gradient(grad, images);
+      });
+    }
+    if (!wants_gradient[source]) return;
+    T* const d_images = zero_if_absent(source).data;
+    const Index depth = product_depth(stage, stages[source]);
+    const int patches = pool.take(Convolution<T>::patches_size(depth, this->tile_rows * stage.lines));
+    if (tile) states[s].convolution.backward(d_images, grad, tile->count, pool[patches], method);
     pool.release(patches);
-    if (!tile) return;
-    Convolution<T>& convolution = states[s].convolution;
-    share_->add_columns(*stage.bias, grad, area(s).lines);
-    if (images) convolution.add_to_gradient(grad, images, tile->count, pool[patches], method);
-    if (d_images) convolution.backward(d_images, grad, tile->count, pool[patches], method);
   }
 
   void undo_norm(int s, Rows<T> grad) {

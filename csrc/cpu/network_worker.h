@@ -26,6 +26,8 @@ class NetworkWorker {
 
   // What a stage keeps from tile to tile.
   struct State {
+    State() {}
+
     T* packed;
     SetVector<T> weight, bias, mean, variance;
     T *means, *scales;
@@ -88,7 +90,7 @@ class NetworkWorker {
     const Index bytes = stage.width * sizeof(T);
     const bool is_dense = has_images_ || (bytes < 1024 && bytes % 256 != 0);
     const Index stride = is_dense ? stage.width : padded<T>(stage.width);
-    const int slot = pool.take(tile_rows * stage.lines * stride);
+    const int slot = pool.take(tile_rows * stage.lines * stride + kLanes<T>);  // for whole registers
     return {{pool[slot], stride}, slot};
   }
   static bool exists(const Matrix& matrix) { return matrix.slot != kNoMatrix.slot; }
@@ -120,6 +122,10 @@ class NetworkWorker {
     const Stage& stage = stages[s];
     const Batch& x = problem.inputs[s].values;
     bool copies = is_half(problem.dtype);
+    if (stage.users == 1 && stages[stage.last_user].kind == Stage::kConvolution && !copies) {
+      const bool is_dense = x.feature == 1 ? x.step == stage.width : x.feature == stage.lines && x.step == 1;
+      if (is_dense) return {{}, -1};  // `with_images` finds them
+    }
     if (stage.users == 1 && stages[stage.last_user].kind == Stage::kLinear) {
       const bool copy_repays = stages[stage.last_user].width > kMostInPlaceOutputs &&
                                tile_rows * stage.width * Index{sizeof(T)} <= kCachedBytes;
@@ -189,8 +195,6 @@ class NetworkWorker {
   // Stage s, from its sources' results. Backward calls it only for the cheap ones.
   void compute(int s, Rows<T> to) {
     const Stage& stage = stages[s];
-    const int patches = take_patches(s);
-    pool.release(patches);
     if (!tile) return;
     const State& state = states[s];
     const auto source = [&](int i) -> Rows<const T> { return results[stage.sources[i]].rows; };
@@ -202,8 +206,9 @@ class NetworkWorker {
                               as_operand(stage.sources[0]), s, how);
       }
       case Stage::kConvolution:
-        return state.convolution.forward(to, source(0).data, tile->count, state.bias.data(),
-                                         pool[patches], method);
+        return with_images(stage.sources[0], [&](const Images<T>& images) {
+          state.convolution.forward(to, images, state.bias.data());
+        });
       case Stage::kActivation:
         return activate<T>(stage.activation, area(s), to, source(0));
       case Stage::kDropout:
@@ -242,13 +247,16 @@ class NetworkWorker {
     multiply(to, from, {weight(tile->run, s), states[s].packed}, extent(s, tile->count), how);
   }
 
-  // -1 unless the stage is a convolution.
-  int take_patches(int s) {
-    const Stage& stage = stages[s];
-    if (stage.kind != Stage::kConvolution) return -1;
-    const Index depth = product_depth(stage, stages[stage.sources[0]]);
-    const Index lines = smaller(Convolution<T>::chunk_lines(depth), tile_rows * stage.lines);
-    return pool.take(lines * Convolution<T>::patch_stride(depth));
+  // Calls body(stage s's result as Images).
+  template <class Body>
+  [[gnu::noinline]] void with_images(int s, Body body) const {
+    const T* starts[RowTile::kTallRows];
+    const bool is_callers = is_read_in_place(s);
+    for (Index i = 0; i < tile->count; ++i) {
+      starts[i] = is_callers ? reinterpret_cast<const T*>(tile->at(problem.inputs[s].values, i, 0))
+                             : results[s].rows[i * stages[s].lines];
+    }
+    body(Images<T>{starts, tile->count, is_callers && problem.inputs[s].values.feature != 1});
   }
 
   LineNorm<T> line_norm(int s) const {
@@ -346,7 +354,7 @@ class NetworkWorker {
       state.packed = arena.take<T>(bytes / sizeof(T));
       packing_room -= bytes;
     } else if (stage.kind == Stage::kConvolution) {
-      state.convolution = {stage, source.width, problem.dtype, method, is_forward, multiplies, arena};
+      state.convolution = {stage, source.width, tile_rows, problem.dtype, method, is_forward, !is_forward && multiplies, arena};
     } else if (stage.kind == Stage::kAttention) {
       state.attention = {stage, stages[stage.sources[1]], arena};
     } else if (stage.kind == Stage::kNorm) {

@@ -6,26 +6,31 @@
 
 namespace marlx::cpu::MARLX_TARGET {
 
-// Calls use(r, the sum of term(r, span) over line r). Several lines share the last additions.
+// Calls use(r, the sums of term(line, span) over a block's worth of lines from r). Those go side by
+// side, and share the last additions. Lines beyond `end` repeat the one before it.
 template <class T, class Term, class Use>
 MARLX_INLINE void sum_lines(Index first, Index end, Index width, Term term, Use use) {
   constexpr int kSide = simd::kBlockLanes<T>;
+  constexpr Index kChain = 16 * kLanes<T>;  // longer ones would lose accuracy
+  const Index whole = width / kLanes<T> * kLanes<T>;
+  const LastSpan<T> rest{whole, width - whole};
   for (; first < end; first += kSide) {
-    simd::Register<T> square[kSide];
-    MARLX_UNROLL
-    for (int i = 0; i < kSide; ++i) {
-      const Index r = smaller(first + i, end - 1);
-      Vec<T, 4> whole(0);
-      Vec<T, 1> rest(0);
-      across<T, 4>(width, [&]<class Span>(Span span) MARLX_INLINE_LAMBDA {
-        if constexpr (std::is_same_v<Span, LastSpan<T>>) {
-          rest = rest + span.trim(term(r, span));
-        } else {
-          whole = whole + term(r, span);
-        }
-      });
-      square[i] = (whole.part[0] + whole.part[1]) + (whole.part[2] + whole.part[3]) + rest.part[0];
+    simd::Register<T> square[kSide] = {};
+    const auto add = [&](simd::Register<T>(&sums)[kSide], auto span) MARLX_INLINE_LAMBDA {
+      MARLX_UNROLL
+      for (int i = 0; i < kSide; ++i) {
+        sums[i] += span.trim(term(smaller(first + i, end - 1), span)).part[0];
+      }
+    };
+    for (Index start = 0; start < whole;) {
+      simd::Register<T> chains[kSide] = {};
+      for (const Index stop = smaller(start + kChain, whole); start < stop; start += kLanes<T>) {
+        add(chains, WholeSpan<T, 1>{start});
+      }
+      MARLX_UNROLL
+      for (int i = 0; i < kSide; ++i) square[i] += chains[i];
     }
+    if (rest.count > 0) add(square, rest);
     simd::transpose_blocks<T>(square);
     auto total = square[0] + square[1];
     if constexpr (kSide == 4) total += square[2] + square[3];
@@ -52,7 +57,7 @@ struct LineNorm {
       norm.measure(first, end, area.width, x);
       for (Index r = first; to.data && r < end; ++r) {
         const auto unit = norm.normalized(x, r);
-        across<T, 4>(area.width, [=](auto span) MARLX_INLINE_LAMBDA {
+        across<T, 1>(area.width, [=](auto span) MARLX_INLINE_LAMBDA {
           const auto value = norm.weighted(unit(span), span);
           span.store(to[r], norm.bias ? value + span.load(norm.bias) : value);
         });
@@ -83,7 +88,7 @@ struct LineNorm {
       for (Index r = first; r < end; ++r) {
         const auto unit = norm.normalized(x, r);
         const T offset = offsets[r - first], slope = slopes[r - first], scale = scales[r];
-        across<T, 4>(area.width, [=]<class Span>(Span span) MARLX_INLINE_LAMBDA {
+        across<T, 1>(area.width, [=]<class Span>(Span span) MARLX_INLINE_LAMBDA {
           using V = typename Span::V;
           span.store(grad[r], math::normalize_backward(d_unit(r, span), unit(span), V(offset),
                                                        V(slope), V(scale)));

@@ -6,9 +6,45 @@
 
 namespace marlx::cpu::MARLX_TARGET {
 
+// Moves along kRows rows of a left operand, a column at a time.
+template <class Left, int kRows>
+struct LeftColumn;
+
+template <class E, int kRows>
+struct LeftColumn<Strided<E>, kRows> {
+  Strided<E> a;
+
+  MARLX_INLINE explicit LeftColumn(Strided<E> a) : a(a) {}
+  MARLX_INLINE E operator[](int r) const { return a.data[r * a.row]; }
+  MARLX_INLINE void advance() {
+    a.data += a.column;
+#ifdef __clang__
+    // Hides how it moves. Clang would otherwise reach each row from the one before, in a chain of
+    // additions that takes as long as the FMAs.
+    asm("" : "+r"(a.data));
+#endif
+  }
+};
+
+template <class E, int kRows>
+struct LeftColumn<Gathered<E>, kRows> {
+  const E* rows[kRows];
+  const Index* column;
+
+  MARLX_INLINE explicit LeftColumn(Gathered<E> a) : column(a.columns) {
+    MARLX_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = a.data + a.rows[r];
+      asm("" : "+r"(rows[r]));  // or the compiler adds the two offsets anew for every element
+    }
+  }
+  MARLX_INLINE E operator[](int r) const { return rows[r][*column]; }
+  MARLX_INLINE void advance() { ++column; }
+};
+
 // Broadcasts elements of a against registers of b. Only the last register may be partly used.
-template <class T, int kRows, int kVectors, class E>
-MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index columns, Index depth,
+template <class T, int kRows, int kVectors, class Left, class E>
+MARLX_INLINE void outer_tile(Output<T> c, Left a, Panels<E> b, Index columns, Index depth,
                              Lookahead& ahead) {
   constexpr int kL = kLanes<T>;
   simd::Register<T> sums[kRows][kVectors] = {};
@@ -20,7 +56,7 @@ MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index colum
       prefetch_row(reinterpret_cast<const char*>(c.rows[r]), kVectors * kVectorBytes);
     }
   }
-  const E* left = a.data;
+  LeftColumn<Left, kRows> left(a);
   const E* right = b.data;
   for (Index remaining = depth; remaining > 0; remaining -= turn) {
     ahead.take_turns(ceil_div(kVectors, kPanelVectors));
@@ -33,18 +69,13 @@ MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index colum
       }
       MARLX_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const auto factor = simd::broadcast(left[r * a.row]);
+        const auto factor = simd::broadcast(left[r]);
         MARLX_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = simd::multiply_add(sums[r][v], factor, loaded[v]);
         }
       }
-      left += a.column, right += b.row;
-#ifdef __clang__
-      // Hides how `left` moves. Clang would otherwise reach each row from the one before, in a
-      // chain of additions that takes as long as the FMAs.
-      asm("" : "+r"(left));
-#endif
+      left.advance(), right += b.row;
     }
   }
 
@@ -73,8 +104,8 @@ MARLX_INLINE void outer_tile(Output<T> c, Strided<E> a, Panels<E> b, Index colum
   }
 }
 
-template <class T, int kRows, int kVectors, class E>
-MARLX_INLINE void narrow_tile(Output<T> c, Strided<E> a, Panels<E> b, Index columns, Index depth,
+template <class T, int kRows, int kVectors, class Left, class E>
+MARLX_INLINE void narrow_tile(Output<T> c, Left a, Panels<E> b, Index columns, Index depth,
                               Lookahead& ahead) {
   if constexpr (kVectors > 1) {
     if (columns <= (kVectors - 1) * kLanes<T>) {
@@ -88,8 +119,8 @@ MARLX_INLINE void narrow_tile(Output<T> c, Strided<E> a, Panels<E> b, Index colu
 constexpr int kNarrowTileRows = 2 * kTileRows;
 
 // Strips of kRows rows, each across all of b's panels.
-template <class T, int kRows, class E>
-__attribute__((noinline)) void outer_strips(Output<T> c, Strided<E> a, const Panels<E>& b,
+template <class T, int kRows, class Left, class E>
+__attribute__((noinline)) void outer_strips(Output<T> c, Left a, const Panels<E>& b,
                                             const Extent& extent, Lookahead& ahead) {
   // Two FMA pipes of latency 4 need 8 independent sums, so few rows take several panels at once.
   constexpr int kVectors = round_up(ceil_div(8, kRows), kPanelVectors);

@@ -25,11 +25,38 @@ MARLX_INLINE void transpose_strip(Rows<T> to, Rows<const T> from, Index columns)
   });
 }
 
+// `rows` rows of `from`, which are at most a register's lanes, and have at least a block's.
+template <class T>
+MARLX_INLINE void transpose_band(Rows<T> to, Rows<const T> from, Index rows, Index columns) {
+  constexpr int kSide = simd::kBlockLanes<T>;
+  // A last square that overlaps the one before it covers ragged columns.
+  for (Index start = 0; start < columns; start += kSide) {
+    const Index c = smaller(start, columns - kSide);
+    simd::Register<T> square[kSide];
+    MARLX_UNROLL
+    for (int i = 0; i < kSide; ++i) {
+      square[i] = simd::load_blocks(from.data + c, [&](int j) MARLX_INLINE_LAMBDA {
+        return smaller(i + j * kSide, rows - 1) * from.stride;
+      });
+    }
+    simd::transpose_blocks<T>(square);
+    MARLX_UNROLL
+    for (int i = 0; i < kSide; ++i) simd::store_first(to[c + i], square[i], rows);
+  }
+}
+
 // to[c][r] = from[r][c], where `from` is [rows, columns].
 template <class T>
 [[gnu::noinline]] void transpose(Rows<T> to, Rows<const T> from, Index rows, Index columns) {
   constexpr int kSide = simd::kBlockLanes<T>;
   Index r = 0;
+  if (rows > kSide && columns >= kSide) {
+    for (; r + kLanes<T> <= rows; r += kLanes<T>) {
+      transpose_band(to.from(0, r), from.from(r), kLanes<T>, columns);
+    }
+    if (r < rows) transpose_band(to.from(0, r), from.from(r), rows - r, columns);
+    return;
+  }
   for (; r + kSide <= rows; r += kSide) transpose_strip<kSide>(to.from(0, r), from.from(r), columns);
   if (r == rows) return;
   to = to.from(0, r), from = from.from(r);

@@ -28,7 +28,7 @@ MARLX_INLINE Work work_of(const NetworkProblem& problem) {
     work.serial += kActivationCost * values;
     if (weights <= work.largest) continue;
     work.largest = weights;
-    work.panels = ceil_div(stage.width, kPanelWidth<float>);
+    work.panels = stage.kind == Stage::kLinear ? ceil_div(stage.width, kPanelWidth<float>) : 1;
   }
   return work;
 }

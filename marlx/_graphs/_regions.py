@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from marlx import _ops, _torch
 from marlx._graphs._calls import ACTIVATIONS, PRODUCTS, is_idle_dropout, is_pointwise, name_of
-from marlx._graphs._values import example
+from marlx._graphs._values import example, has_tensors
 
 # Functions that give equal results for equal arguments, and that vmap takes in every form.
 _DETERMINISTIC = {
@@ -50,6 +50,8 @@ def is_known_function(node: Node) -> bool:
 
 def _suits_vmap(node: Node, axes: Mapping[Any, int | None]) -> bool:
     name = name_of(node)
+    if not any(map(has_tensors, (node, *node.all_input_nodes))):  # such as arithmetic on sizes
+        return True
     if name == "prelu" and axes.get(node.args[0] if node.args else None) is None:
         return False  # vmap warns of a resized output when only the weight is mapped
     if name in _CAST_BY_AUTOCAST or name in _SLOW_IN_VMAP:

@@ -22,7 +22,7 @@ from marlx._graphs._purity import NeedsLoop
 from marlx._graphs._readings import Reading, batch_norm_stage, read_layer, stage_of
 from marlx._graphs._regions import for_all_members, is_deterministic, team_axis
 from marlx._graphs._sequences import rewrite_sequences
-from marlx._graphs._values import example, known_size, shape, suits_kernels
+from marlx._graphs._values import example, has_tensors, known_size, shape, suits_kernels
 
 
 def team_function(
@@ -179,7 +179,7 @@ class _Builder:
 
     def _axis_of_result(self, node: Node) -> int | None:
         """None if it is equal for all members. A tuple of their tensors gets any axis."""
-        if not _has_tensors(node):
+        if not has_tensors(node):
             return None
         if is_deterministic(node) and all(self._axes[n] is None for n in node.all_input_nodes):
             return None
@@ -272,13 +272,7 @@ def _is_glue(node: Node, layer: nn.Module | str) -> bool:
         return False
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.Linear):
         return not any(kind in name_of(node) for kind in ("linear", "lstm", "gru", "rnn"))
-    return isinstance(layer, str) and (is_deterministic(node) or not _has_tensors(node))
-
-
-def _has_tensors(node: Node) -> bool:
-    value = example(node)
-    parts = value if isinstance(value, tuple | list) else [value]
-    return any(isinstance(part, Tensor) for part in parts)
+    return isinstance(layer, str) and (is_deterministic(node) or not has_tensors(node))
 
 
 def _team_axis_of(node: Node) -> int:

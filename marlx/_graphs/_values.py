@@ -55,6 +55,12 @@ def suits_kernels(node: Any) -> bool:
     return tensor is not None and tensor.dtype in _FLOATS and (tensor.is_cpu or tensor.is_cuda)
 
 
+def has_tensors(node: Node) -> bool:
+    value = example(node)
+    parts = value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(part, Tensor) for part in parts)
+
+
 def needs_gradient(node: Node) -> bool:
     tensor = in_memory(node)
     return tensor is None or tensor.requires_grad

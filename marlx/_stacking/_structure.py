@@ -51,6 +51,8 @@ def _rebuilt(like: Any, items: dict[Any, Any]) -> Any:
 
 
 def leaves_of(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value]
     items = _items(value)
     if items is None:
         return [value]

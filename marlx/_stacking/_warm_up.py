@@ -63,6 +63,7 @@ class WarmUp:
         self._members = members
         self._modes: dict[Any, _Mode] = {}
         self._stand_ins: list[_StandIns] = []
+        self._example: tuple[Any, Example | None] = None, None  # the latest, and its arguments' kinds
         self._marker = torch.zeros((), device="cpu")
 
     def run(self, tensors: dict[str, Tensor], inputs: Inputs) -> tuple[Any] | None:
@@ -98,10 +99,8 @@ class WarmUp:
         self, mode: _Mode, tensors: Mapping[str, Tensor], inputs: Inputs, is_urgent: bool
     ) -> tuple["Program", "Example"] | str:
         """A program and the call as it sees it, or the reason why there is none."""
-        from marlx._stacking._proof import Example
-
         kinds = [(name, t.shape, t.dtype, t.device, t.requires_grad) for name, t in tensors.items()]
-        example = Example(*_example_of(inputs, self._marker))
+        example = self._example_for(inputs)
         stand_ins = next(
             (s for s in self._stand_ins if s.kinds == kinds and s.snapshot.holds()), None
         )
@@ -130,6 +129,22 @@ class WarmUp:
             return self._trace(
                 mode, stand_ins, self._members.own_names(inputs.agents), example, keep=not is_urgent
             )
+
+    def _example_for(self, inputs: Inputs) -> "Example":
+        """Making stand-ins takes as long as a small network, so those of like calls are kept."""
+        args, kinds = inputs.args, None
+        if _are_only_tensors(inputs):
+            kinds = [(x.shape, x.dtype, x.device, x.requires_grad) for x in args]
+            kinds += inputs.in_dims, torch.is_inference_mode_enabled()  # type: ignore[arg-type]
+            earlier_kinds, earlier = self._example
+            if earlier is not None and earlier_kinds == kinds:
+                return type(earlier)(*earlier[:4], list(args), earlier.axes)
+        from marlx._stacking._proof import Example
+
+        example = Example(*_example_of(inputs, self._marker))
+        if kinds is not None:
+            self._example = kinds, example._replace(tensors=[])
+        return example
 
     def _trace(
         self, mode: _Mode, stand_ins: _StandIns, own_names: set[str], example: "Example", keep: bool
@@ -211,7 +226,7 @@ def _obstacle(members: Members, inputs: Inputs) -> str:
         return "global module hooks must see every layer"
     if _torch.may_be_checkpointed():
         return "it may be under a checkpoint, whose backward must repeat the very same steps"
-    for leaf in leaves_of((inputs.args, inputs.kwargs)):
+    for leaf in inputs.args if _are_only_tensors(inputs) else leaves_of((inputs.args, inputs.kwargs)):
         if has_axes(leaf) and (
             type(leaf) not in (Tensor, nn.Parameter)
             or leaf.layout != torch.strided
@@ -221,6 +236,10 @@ def _obstacle(members: Members, inputs: Inputs) -> str:
     if _torch.graphs() is None or _torch.dynamo() is None:
         return "marlx cannot trace with this version of torch"
     return ""
+
+
+def _are_only_tensors(inputs: Inputs) -> bool:
+    return not inputs.kwargs and all(type(argument) is Tensor for argument in inputs.args)
 
 
 def _outside_vmap(function: Any) -> Any:
