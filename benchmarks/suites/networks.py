@@ -1,4 +1,4 @@
-"""`marlx.stack` against a Python loop, vmap, Inductor and JAX, on the networks that people train."""
+"""`marlx.stack` against a loop, vmap, Inductor and JAX, on the networks that people train."""
 
 import copy
 import math

@@ -26,10 +26,9 @@ inline MlpProblem describe_mlp(Call& call, const Arguments& arguments) {
     layer.has_norm = item(arguments.codes, 2 * l + 1).cast<int>() != 0;
     layer.alpha = item(arguments.constants, 2 * l).cast<double>();
     layer.norm_eps = item(arguments.constants, 2 * l + 1).cast<double>();
-    require(
-        (l == 0 || layer.in == problem.layers[l - 1].out) && layer.activation >= 0 &&
-        layer.activation < math::Activations::kCount &&
-        (layer.has_norm || (!call.slot(slot + 2) && !call.slot(slot + 3))));
+    require((l == 0 || layer.in == problem.layers[l - 1].out) && layer.activation >= 0 &&
+            layer.activation < math::Activations::kCount &&
+            (layer.has_norm || (!call.slot(slot + 2) && !call.slot(slot + 3))));
   }
   call.read_tables(problem.layers[0].in, problem.layers[depth - 1].out);
   problem.x = call.data(0, Axes::kRows, problem.layers[0].in);

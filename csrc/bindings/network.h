@@ -56,7 +56,8 @@ class Network {
       require(bool(call.slot(input_slot(p))) == (p < problem_.input_count));
       if (p < problem_.input_count) add_input(call, p);
     }
-    for (Index count = codes_.next(1, NetworkProblem::kMaxStages - problem_.input_count); count--;) {
+    for (Index count = codes_.next(1, NetworkProblem::kMaxStages - problem_.input_count);
+         count--;) {
       add_stage(call);
     }
     problem_.stages = stages_.data(), problem_.stage_count = stages_.size();
@@ -78,8 +79,9 @@ class Network {
   py::list forward(Call& call, bool save) {
     py::list results;
     for (Port& port : std::span(outputs_, problem_.output_count)) {
-      port.values = in_layout(call, port, output_is_planar_,
-                              [&](Index features) { return call.new_data(results, axes_, features); });
+      port.values = in_layout(call, port, output_is_planar_, [&](Index features) {
+        return call.new_data(results, axes_, features);
+      });
     }
     if (save) problem_.saved = call.new_saved(results, problem_.saved_per_row);
     call.run(&Backend::network_forward, problem_);
@@ -221,7 +223,8 @@ class Network {
         }
         return;
       case Stage::kSlice: {
-        const Index part = codes_.next(0, kMaxAxisSize), parts = codes_.next(part + 1, kMaxAxisSize);
+        const Index part = codes_.next(0, kMaxAxisSize),
+                    parts = codes_.next(part + 1, kMaxAxisSize);
         require(stage.source_count == 1 && first.width % parts == 0);
         stage.width /= parts;
         stage.first_feature = part * stage.width;
@@ -265,10 +268,12 @@ class Network {
     stage.weight = vector(call, stage), stage.bias = vector(call, stage);
     stage.batch_norm = {vector(call, stage), vector(call, stage), codes_.next(0, 1) != 0,
                         constants_.next()};
-    require(stage.batch_norm.mean != &Stage::kAbsent && stage.batch_norm.variance != &Stage::kAbsent);
+    require(stage.batch_norm.mean != &Stage::kAbsent &&
+            stage.batch_norm.variance != &Stage::kAbsent);
     if (!stage.batch_norm.is_of_batch) return;
     require(layout_ == kRows && is_input(stage, 0) && call.team.sets == call.team.agents &&
-            call.slot(0).element_bytes() >= 4 && (call.is_empty() || inputs_[stage.sources[0]].values.feature == 1));
+            call.slot(0).element_bytes() >= 4 &&
+            (call.is_empty() || inputs_[stage.sources[0]].values.feature == 1));
   }
 
   void read_attention(Stage& stage) {
@@ -309,11 +314,13 @@ class Network {
       return is_input(stage, i) && !inputs_[stage.sources[i]].gradient.data;
     };
     if (stage.kind == Stage::kAttention) return stage.source_count == 3 || is_constant(3);
-    if (stage.kind == Stage::kMultiply) return source(stage, 1).width == stage.width || is_constant(1);
+    if (stage.kind == Stage::kMultiply)
+      return source(stage, 1).width == stage.width || is_constant(1);
     if (stage.kind != Stage::kBatchNorm) return true;
     const Stage::BatchNorm& norm = stage.batch_norm;
     return !norm.mean->gradient && !norm.variance->gradient &&
-           (!norm.is_of_batch || is_constant(0) || (stage.weight->gradient && stage.bias->gradient));
+           (!norm.is_of_batch || is_constant(0) ||
+            (stage.weight->gradient && stage.bias->gradient));
   }
 
   Reader<Index> codes_;

@@ -65,9 +65,9 @@ class PreparedCall {
       return false;
     }
     const Sizes sizes(view.shape, view.ndim);
-    return view.ndim >= 2 && sizes[view.ndim - 2] == agents_ &&
-           sizes.back() == features_ && view.device.device_type == kDLCPU &&
-           view.dtype.code == dtype_.code && view.dtype.bits == dtype_.bits &&
+    return view.ndim >= 2 && sizes[view.ndim - 2] == agents_ && sizes.back() == features_ &&
+           view.device.device_type == kDLCPU && view.dtype.code == dtype_.code &&
+           view.dtype.bits == dtype_.bits &&
            is_within_max_elements(sizes, kMaxElements / most_elements_);
   }
 

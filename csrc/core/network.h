@@ -46,7 +46,7 @@ struct Stage {
   };
   struct Norm {
     bool centers;  // LayerNorm does, and RMSNorm does not
-    double eps;  // if negative, the epsilon of the type that is computed in
+    double eps;    // if negative, the epsilon of the type that is computed in
   };
   struct BatchNorm {
     const Parameter *mean, *variance;
@@ -57,7 +57,7 @@ struct Stage {
   };
   struct Attention {
     Index heads;
-    bool mask_replaces;  // the scores where it is not zero; otherwise it is added to them
+    bool mask_replaces;    // the scores where it is not zero; otherwise it is added to them
     bool may_see_nothing;  // then a query whose scores are all -infinity gets zeros, and not NaN
     double scale, dropout;
   };

@@ -154,7 +154,8 @@ class Convolution {
       const Index lines = smaller(size, total - first);
       Index corners[kMostLines];
       for_each_pixel(first, lines, [&](Index i, Index image, Index y, Index x) MARLX_INLINE_LAMBDA {
-        const Index start = padded_ ? image * height_ * width * channels_ : images.starts[image] - base;
+        const Index start =
+            padded_ ? image * height_ * width * channels_ : images.starts[image] - base;
         corners[i] = start + (padded_start(down, y) * width + padded_start(across, x)) * pixel;
       });
       body(Gathered<T>{base, corners, within_patch_}, first, lines);

@@ -38,8 +38,8 @@ template <class T>
   const T alpha = static_cast<T>(activation.alpha);
   math::Activations::visit(activation.code, [&]<class Kind>(Kind) {
     map_values<kActivationVectors>(
-        area, y, [=]<class V>(V value) MARLX_INLINE_LAMBDA { return Kind::forward(value, V(alpha)); },
-        z);
+        area, y,
+        [=]<class V>(V value) MARLX_INLINE_LAMBDA { return Kind::forward(value, V(alpha)); }, z);
   });
 }
 

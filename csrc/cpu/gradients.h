@@ -49,7 +49,8 @@ class Gradients {
     [[gnu::noinline]] void add_columns(const Parameter& vector, Rows<const T> grad, Index rows) {
       if (!vector.gradient) return;
       const Slot& slot = all_.slot_of(vector);
-      // In float64, since the one sum of a narrow layer may nearly cancel, and its error then shows.
+      // In float64, since the one sum of a narrow layer may nearly cancel, and its error then
+      // shows.
       if (constexpr int kNarrow = 4; slot.size <= kNarrow) {
         double totals[kNarrow] = {};
         for (Index r = 0; r < rows; ++r) {

@@ -26,7 +26,8 @@ Index fma_burst(Index iterations, Threads threads) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    {mlp_forward, mlp_backward, recurrent_forward, recurrent_backward, kCpuCheckpoints, network_forward, network_backward}, fma_burst};
+const Kernels kKernels = {{mlp_forward, mlp_backward, recurrent_forward, recurrent_backward,
+                           kCpuCheckpoints, network_forward, network_backward},
+                          fma_burst};
 
 }  // namespace marlx::cpu::MARLX_TARGET

@@ -319,35 +319,32 @@ void multiply(const Output<T>& c, const StoredMatrix& a, const Right<T>& b, Exte
 
 template <class T>
 void multiply_gathered(const Output<T>& c, Gathered<T> a, Rows<const T> b, Extent extent) {
-  // Each row takes a general register, so a narrow tile cannot be as tall as elsewhere.
-  constexpr int kNarrowRows = 8;
+  constexpr int kNarrowRows = 8;  // for lack of general registers
   constexpr Index kRightBytes = kBlockBytes / 2, kMostDepth = 256;
-  Lookahead none;
   for (Index n = 0; n < extent.columns; n += kPanelWidth<T>) {
     const Index width = smaller(kPanelWidth<T>, extent.columns - n);
     const Index fitting = kRightBytes / sizeof(T) / round_up(width, kLanes<T>);
     const Index block_depth = equal_parts(extent.depth, smaller(larger(fitting, 96), kMostDepth));
     Output<T> to = c.from(0, n);
     for (Index k = 0; k < extent.depth; k += block_depth, to.addend = to.rows) {
-      const Panels<T> panel{b.from(k, n).data, b.stride, 0};
       Index r = 0;
-      const auto take_strips = [&]<int kRows>() MARLX_INLINE_LAMBDA {
-        const Index rows = (extent.rows - r) / kRows * kRows;
-        if (rows == 0) return;
-        outer_strips<T, kRows>(to.from(r, 0), a.from(r, k), panel,
-                               {rows, width, smaller(block_depth, extent.depth - k)}, none);
-        r += rows;
+      const auto take_tiles = [&]<int kRows, int kVectors>() MARLX_INLINE_LAMBDA {
+        for (; r + kRows <= extent.rows; r += kRows) {
+          gathered_tile<T, kRows, kVectors>(to.from(r, 0), a.from(r, k), b.from(k, n), width,
+                                            smaller(block_depth, extent.depth - k));
+        }
       };
-      if (width <= kLanes<T>) take_strips.template operator()<kNarrowRows>();
-      take_strips.template operator()<kTileRows>();
-      take_strips.template operator()<kTileRows / 2>();
-      take_strips.template operator()<1>();
+      if (width <= kLanes<T>) take_tiles.template operator()<kNarrowRows, 1>();
+      take_tiles.template operator()<kTileRows, kPanelVectors>();
+      take_tiles.template operator()<kTileRows / 2, kPanelVectors>();
+      take_tiles.template operator()<1, kPanelVectors>();
     }
   }
 }
 
 template void multiply_gathered(const Output<float>&, Gathered<float>, Rows<const float>, Extent);
-template void multiply_gathered(const Output<double>&, Gathered<double>, Rows<const double>, Extent);
+template void multiply_gathered(const Output<double>&, Gathered<double>, Rows<const double>,
+                                Extent);
 template void pack(float*, const StoredMatrix&, Index, Index, const Method&);
 template void pack(double*, const StoredMatrix&, Index, Index, const Method&);
 template void multiply(const Output<float>&, const StoredMatrix&, const Right<float>&, Extent,

@@ -16,7 +16,8 @@ class Chain {
       const Layer& layer = mlp.layers[l];
       add(Stage::kLinear, layer.out, layer.weight, layer.bias);
       if (layer.has_norm) {
-        add(Stage::kNorm, layer.out, layer.norm_weight, layer.norm_bias).norm = {true, layer.norm_eps};
+        add(Stage::kNorm, layer.out, layer.norm_weight, layer.norm_bias).norm = {true,
+                                                                                 layer.norm_eps};
       }
       if (layer.activation != 0) {
         add(Stage::kActivation, layer.out).activation = {layer.activation, layer.alpha};

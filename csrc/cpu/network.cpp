@@ -20,7 +20,8 @@ class Forward : NetworkWorker<T> {
 
   void operator()(const Run& run) {
     this->select_weights(run);
-    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& next) { tile = &next, pass(); });
+    for_each_tile(problem, run, this->tile_rows,
+                  [&](const RowTile& next) { tile = &next, pass(); });
   }
 
  private:
@@ -69,9 +70,9 @@ class Forward : NetworkWorker<T> {
 template <class T>
 class Backward : NetworkWorker<T> {
   using Base = NetworkWorker<T>;
-  using Base::problem, Base::team, Base::stages, Base::states, Base::results, Base::tile;
   using Base::area, Base::exists, Base::method, Base::new_matrix, Base::pool, Base::release;
   using Base::kNoMatrix, Base::wants_gradient;
+  using Base::problem, Base::team, Base::stages, Base::states, Base::results, Base::tile;
   using typename Base::Matrix;
   using Share = typename Gradients<T>::Part;
 
@@ -85,7 +86,8 @@ class Backward : NetworkWorker<T> {
   void operator()(const Run& run, Share& share) {
     share_ = &share;
     this->select_weights(run);
-    for_each_tile(problem, run, this->tile_rows, [&](const RowTile& next) { tile = &next, pass(); });
+    for_each_tile(problem, run, this->tile_rows,
+                  [&](const RowTile& next) { tile = &next, pass(); });
     for (int s = 0; s < problem.stage_count; ++s) {
       if (stages[s].kind != Stage::kConvolution || !stages[s].weight->gradient) continue;
       states[s].convolution.write_gradient(share.place_of(*stages[s].weight));
@@ -115,7 +117,8 @@ class Backward : NetworkWorker<T> {
     const int source = stage.sources[0];
     switch (stage.kind) {
       case Stage::kInput:
-        if (grads_[s].slot >= 0) this->scatter(s, problem.inputs[s].gradient, grad, team.input_mask);
+        if (grads_[s].slot >= 0)
+          this->scatter(s, problem.inputs[s].gradient, grad, team.input_mask);
         return;
       case Stage::kLinear:
         return undo_linear(s, grad);
@@ -166,7 +169,8 @@ class Backward : NetworkWorker<T> {
             this->result_in_place(source, problem.inputs[source].gradient, team.input_mask);
       }
       if (!exists(grads_[source])) grads_[source] = new_matrix(source);
-      if (tile) this->through_weight(Output<T>::adding_if(adds, grads_[source].rows), grad, s, method);
+      if (tile)
+        this->through_weight(Output<T>::adding_if(adds, grads_[source].rows), grad, s, method);
     }
     if (!stage.weight->gradient) return;
     undo_and_rebuild_activation(source);
@@ -202,7 +206,8 @@ class Backward : NetworkWorker<T> {
     if (!wants_gradient[source]) return;
     T* const d_images = zero_if_absent(source).data;
     const Index depth = product_depth(stage, stages[source]);
-    const int patches = pool.take(Convolution<T>::patches_size(depth, this->tile_rows * stage.lines));
+    const int patches =
+        pool.take(Convolution<T>::patches_size(depth, this->tile_rows * stage.lines));
     if (tile) states[s].convolution.backward(d_images, grad, tile->count, pool[patches], method);
     pool.release(patches);
   }

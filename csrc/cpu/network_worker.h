@@ -1,5 +1,6 @@
 // What a network's two directions share: the tile's size, the weights, and each stage's result.
-// `saved` holds the stages one after another, each as [total rows, lines, width] in the split's order.
+// `saved` holds the stages one after another, each as [total rows, lines, width] in the split's
+// order.
 #pragma once
 
 #include <new>
@@ -86,11 +87,13 @@ class NetworkWorker {
 
   Matrix new_matrix(int s) {
     const Stage& stage = stages[s];
-    // Lines with no gaps suit the activations, unless they are long or would compete for cache sets.
+    // Lines with no gaps suit the activations, unless they are long or would compete for cache
+    // sets.
     const Index bytes = stage.width * sizeof(T);
     const bool is_dense = has_images_ || (bytes < 1024 && bytes % 256 != 0);
     const Index stride = is_dense ? stage.width : padded<T>(stage.width);
-    const int slot = pool.take(tile_rows * stage.lines * stride + kLanes<T>);  // for whole registers
+    const int slot =
+        pool.take(tile_rows * stage.lines * stride + kLanes<T>);  // for whole registers
     return {{pool[slot], stride}, slot};
   }
   static bool exists(const Matrix& matrix) { return matrix.slot != kNoMatrix.slot; }
@@ -107,7 +110,8 @@ class NetworkWorker {
 
   // How far apart a port's lines lie, if the stage can use them there; else zero.
   Index stride_in_place(int s, const Batch& batch, const Batch& mask) const {
-    const bool suits = !has_images_ && stages[s].lines == 1 && stages[s].width >= kLeastInPlaceWidth;
+    const bool suits =
+        !has_images_ && stages[s].lines == 1 && stages[s].width >= kLeastInPlaceWidth;
     return suits ? RowTile::stride_in_place(team, batch, mask) : 0;
   }
   // kNoMatrix unless a result can be written where it belongs.
@@ -123,7 +127,8 @@ class NetworkWorker {
     const Batch& x = problem.inputs[s].values;
     bool copies = is_half(problem.dtype);
     if (stage.users == 1 && stages[stage.last_user].kind == Stage::kConvolution && !copies) {
-      const bool is_dense = x.feature == 1 ? x.step == stage.width : x.feature == stage.lines && x.step == 1;
+      const bool is_dense =
+          x.feature == 1 ? x.step == stage.width : x.feature == stage.lines && x.step == 1;
       if (is_dense) return {{}, -1};  // `with_images` finds them
     }
     if (stage.users == 1 && stages[stage.last_user].kind == Stage::kLinear) {
@@ -179,8 +184,8 @@ class NetworkWorker {
     if (is_planar) {
       for (Index i = 0; i < tile->count; ++i) {
         T* planes = reinterpret_cast<T*>(tile->at(batch, i, 0));
-        transpose<T>({unrounded >= 0 ? pool[unrounded] : planes, lines}, from.from(i * lines), lines,
-                     width);
+        transpose<T>({unrounded >= 0 ? pool[unrounded] : planes, lines}, from.from(i * lines),
+                     lines, width);
         if (unrounded >= 0) write_stored(planes, problem.dtype, pool[unrounded], lines * width);
       }
     } else if (has_images_) {
@@ -314,7 +319,8 @@ class NetworkWorker {
   // Rows of a port this wide are used where they lie. Many outputs read x more quickly from a copy,
   // as long as that stays in the L2 cache.
   static constexpr Index kLeastInPlaceWidth = 64, kMostInPlaceOutputs = 128;
-  // Weights that serve this many tiles are packed once, up to this size. Others are packed per tile.
+  // Weights that serve this many tiles are packed once, up to this size. Others are packed per
+  // tile.
   static constexpr Index kLeastPackedTiles = 3, kMostPackedBytes = 2 << 20;
 
   Index choose_tile_rows(const Split& split) const {
@@ -354,7 +360,14 @@ class NetworkWorker {
       state.packed = arena.take<T>(bytes / sizeof(T));
       packing_room -= bytes;
     } else if (stage.kind == Stage::kConvolution) {
-      state.convolution = {stage, source.width, tile_rows, problem.dtype, method, is_forward, !is_forward && multiplies, arena};
+      state.convolution = {stage,
+                           source.width,
+                           tile_rows,
+                           problem.dtype,
+                           method,
+                           is_forward,
+                           !is_forward && multiplies,
+                           arena};
     } else if (stage.kind == Stage::kAttention) {
       state.attention = {stage, stages[stage.sources[1]], arena};
     } else if (stage.kind == Stage::kNorm) {
@@ -384,7 +397,8 @@ class NetworkWorker {
     for (Index i = 0; i < tile->count; ++i) {
       across<T, 4>(stages[s].width, [=]<class Span>(Span span) MARLX_INLINE_LAMBDA {
         typename Span::V total(0);
-        for (Index line = 0; line < lines; ++line) total = total + span.load(from[i * lines + line]);
+        for (Index line = 0; line < lines; ++line)
+          total = total + span.load(from[i * lines + line]);
         span.store(to[i], total / typename Span::V(divisor));
       });
     }

@@ -69,9 +69,8 @@ struct LineNorm {
   [[gnu::noinline]] void backward(Area area, Rows<T> grad, Rows<const T> x) const {
     const LineNorm norm = *this;
     const T width = static_cast<T>(area.width);
-    const auto d_unit = [=](Index r, auto span) MARLX_INLINE_LAMBDA {
-      return norm.weighted(span.load(grad[r]), span);
-    };
+    const auto d_unit = [=](Index r, auto span)
+                            MARLX_INLINE_LAMBDA { return norm.weighted(span.load(grad[r]), span); };
     for (Index first = 0; first < area.lines; first += kLinesAtOnce) {
       const Index end = smaller(first + kLinesAtOnce, area.lines);
       T offsets[kLinesAtOnce] = {}, slopes[kLinesAtOnce];
@@ -115,10 +114,13 @@ struct LineNorm {
 
   MARLX_INLINE void measure(Index first, Index end, Index features, Rows<const T> x) const {
     const T width = static_cast<T>(features);
-    const T eps = static_cast<T>(options.eps >= 0 ? options.eps : simd::kIsFloat<T> ? 0x1p-23 : 0x1p-52);
+    const T eps = static_cast<T>(options.eps >= 0    ? options.eps
+                                 : simd::kIsFloat<T> ? 0x1p-23
+                                                     : 0x1p-52);
     if (options.centers) {
       sum_lines<T>(
-          first, end, features, [=](Index r, auto span) MARLX_INLINE_LAMBDA { return span.load(x[r]); },
+          first, end, features,
+          [=](Index r, auto span) MARLX_INLINE_LAMBDA { return span.load(x[r]); },
           [&](Index r, auto sums) MARLX_INLINE_LAMBDA { put(means + r, sums / width); });
     } else {
       for (Index r = first; r < end; ++r) means[r] = 0;

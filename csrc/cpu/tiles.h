@@ -119,8 +119,8 @@ MARLX_INLINE void narrow_tile(Output<T> c, Left a, Panels<E> b, Index columns, I
 constexpr int kNarrowTileRows = 2 * kTileRows;
 
 // Strips of kRows rows, each across all of b's panels.
-template <class T, int kRows, class Left, class E>
-__attribute__((noinline)) void outer_strips(Output<T> c, Left a, const Panels<E>& b,
+template <class T, int kRows, class E>
+__attribute__((noinline)) void outer_strips(Output<T> c, Strided<E> a, const Panels<E>& b,
                                             const Extent& extent, Lookahead& ahead) {
   // Two FMA pipes of latency 4 need 8 independent sums, so few rows take several panels at once.
   constexpr int kVectors = round_up(ceil_div(8, kRows), kPanelVectors);
@@ -142,6 +142,14 @@ __attribute__((noinline)) void outer_strips(Output<T> c, Left a, const Panels<E>
       }
     }
   }
+}
+
+// Each row takes a general register. In a function of its own, the tile has enough of them.
+template <class T, int kRows, int kVectors>
+[[gnu::noinline]] void gathered_tile(const Output<T>& c, Gathered<T> a, Rows<const T> b,
+                                     Index columns, Index depth) {
+  Lookahead none;
+  narrow_tile<T, kRows, kVectors>(c, a, Panels<T>{b.data, b.stride, 0}, columns, depth, none);
 }
 
 constexpr int kDotColumns = 4;

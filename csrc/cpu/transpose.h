@@ -57,7 +57,8 @@ template <class T>
     if (r < rows) transpose_band(to.from(0, r), from.from(r), rows - r, columns);
     return;
   }
-  for (; r + kSide <= rows; r += kSide) transpose_strip<kSide>(to.from(0, r), from.from(r), columns);
+  for (; r + kSide <= rows; r += kSide)
+    transpose_strip<kSide>(to.from(0, r), from.from(r), columns);
   if (r == rows) return;
   to = to.from(0, r), from = from.from(r);
   if constexpr (kSide == 4) {

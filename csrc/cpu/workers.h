@@ -37,7 +37,8 @@ class RunClaims {
       split_.for_each_run(owner, [&](const Run& run) {
         bool is_mine = turn == 0;
         if (is_on_ && can_move(run)) {
-          if (claimed < index) claimed = __atomic_fetch_add(&counters_[owner].next, 1, __ATOMIC_RELAXED);
+          if (claimed < index)
+            claimed = __atomic_fetch_add(&counters_[owner].next, 1, __ATOMIC_RELAXED);
           is_mine = claimed == index++;
         }
         if (is_mine) body(run);
@@ -68,7 +69,8 @@ void run_forward(const Problem& problem, const Context& context) {
   RunClaims claims(split, work_of(problem));
   with_scratch(split, context, measure.used(), [&](int part, Arena arena) {
     Worker worker(problem, split, arena);
-    claims.for_each_run(part, [](const Run&) { return true; }, [&](const Run& run) { worker(run); });
+    claims.for_each_run(
+        part, [](const Run&) { return true; }, [&](const Run& run) { worker(run); });
   });
 }
 

@@ -44,7 +44,8 @@ class LineNorm {
   MARLX_DEVICE Quad<Sum> normalized(int f, int count) const {
     Quad<Sum> quad = load_quad(z_ + f, count);
     MARLX_UNROLL
-    for (int i = 0; i < kQuad; ++i) quad[i] = i < count ? math::normalize(quad[i], mean_, scale) : 0;
+    for (int i = 0; i < kQuad; ++i)
+      quad[i] = i < count ? math::normalize(quad[i], mean_, scale) : 0;
     return quad;
   }
 

@@ -18,7 +18,7 @@ struct Precision {
   using Element = ElementType;
   using Sum = SumType;
   static constexpr bool kTensorCores = kOnTensorCores;
-  static constexpr int kFmasPerCycle = kRate;  // that a multiprocessor of an H100 reaches
+  static constexpr int kFmasPerCycle = kRate;  // that a multiprocessor of an H100 should reach
 };
 
 // In the order of Dtype, then TF32.

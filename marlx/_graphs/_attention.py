@@ -288,7 +288,9 @@ def _encoder_layer(node: Node) -> Reading | None:
     stage = _ops.AttentionStage(heads, True, False, (int(shape(x)[-1]) // heads) ** -0.5, 0.0)
     output = _ops.LinearStage(out_weight, out_bias)
     attention = _projected(stage, _parts(weight), _parts(bias), output, bool(masks))
-    norms = [_ops.lone(_ops.NormStage(*parameters[i : i + 2], 0, True, eps)) for i in (0, 2)]
+    norms = [
+        _ops.lone(_ops.NormStage(parameters[i], parameters[i + 1], 0, True, eps)) for i in (0, 2)
+    ]
     up, down = (_ops.lone(_ops.LinearStage(*parameters[i : i + 2])) for i in (4, 6))
     activation = _ops.lone(_ops.activation_named("gelu" if uses_gelu else "relu"))
     inputs, stream = 1 + len(masks), 0

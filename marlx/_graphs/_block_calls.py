@@ -46,7 +46,7 @@ def block_call(
             return stack_of(given)
         if given.node not in chunks:  # once, so that backward joins their gradients in one step
             chunks[given.node] = stack_of(given.node).chunk(given.parts, 1)
-        return chunks[given.node][given.index]
+        return chunks[given.node][given.number]
 
     chunks: dict[Node, Any] = {}
     inputs = [with_entities(data_of(node, axis), node) for node, _ in block.inputs]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.nn import functional as F
 
 from marlx import _ops, _torch
@@ -209,6 +210,12 @@ def _arguments(node: Node) -> _Arguments:
         return _SIGNATURES[name](*node.args, **node.kwargs)
     except TypeError:
         return None
+
+
+def is_same_call(node: Node, other: Node) -> bool:
+    """Whether they differ only in the nodes that they take."""
+    forms = [(n.op, n.target, map_arg((n.args, n.kwargs), lambda _: "node")) for n in (node, other)]
+    return forms[0] == forms[1]
 
 
 def written_by(node: Node) -> Node | None:

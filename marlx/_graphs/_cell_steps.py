@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from marlx import _ops
-from marlx._graphs._calls import is_pointwise, name_of, read
+from marlx._graphs._calls import is_pointwise, is_same_call, name_of, read
 from marlx._graphs._editor import obstacle
 from marlx._graphs._readings import is_constant_mask
 from marlx._graphs._values import example, has_shape, in_memory, shape, suits_kernels
@@ -217,13 +216,12 @@ def _is_same_value(node: Any, other: Any) -> bool:
     if node is other:
         return True
     operands = node.all_input_nodes, other.all_input_nodes
-    forms = [map_arg((n.target, n.args, n.kwargs), lambda _: ...) for n in (node, other)]
     is_repeatable = name_of(node) in ("getitem", "select", "unsqueeze", "invert") or is_pointwise(
         name_of(node)
     )
     return (
         is_repeatable
-        and forms[0] == forms[1]
+        and is_same_call(node, other)
         and len(operands[0]) == len(operands[1]) == 1
         and not obstacle(min(node, other), max(node, other))
         and _is_same_value(operands[0][0], operands[1][0])

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from marlx._graphs._calls import ACTIVATIONS, is_pointwise, name_of, read, written_by
+from marlx._graphs._calls import ACTIVATIONS, is_pointwise, is_same_call, name_of, read, written_by
 from marlx._graphs._editor import Editor, obstacle
 from marlx._graphs._values import example, has_shape, in_memory, same_size, shape, vmap_levels
 
@@ -128,10 +128,7 @@ def _columns_of(steps: Steps) -> dict[Node, Steps] | None:
     if len(steps) < 2 or len(set(steps)) < len(steps) or not all(map(_can_be_copied, steps)):
         return None
     operands = [_operands_of(step) for step in steps]
-    form = [map_arg((step.op, step.target, step.args, step.kwargs), lambda _: 0) for step in steps]
-    if any(other != form[0] for other in form) or not all(
-        has_shape(s, shape(first)) for s in steps
-    ):
+    if not all(is_same_call(s, first) and has_shape(s, shape(first)) for s in steps):
         return None
     name, columns = name_of(first), dict[Node, Steps]()
     for position, column in enumerate(zip(*operands, strict=True)):

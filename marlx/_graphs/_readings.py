@@ -24,7 +24,7 @@ class Part(NamedTuple):
     """One of some equal parts of a parameter's outputs, as attention packs its projections."""
 
     node: Node
-    index: int
+    number: int
     parts: int
 
 

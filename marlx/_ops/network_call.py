@@ -40,6 +40,9 @@ class NetworkCall:
         every = network.stages
         self.is_random = any(stages.dropout_of(stage) > 0 for stage in every)
         self._training_norms = [op for op in network.operations if needs_whole_batch(op.stage)]
+        self._has_norms = any(
+            isinstance(s, stages.NormStage | stages.BatchNormStage) for s in every
+        )
         self._convolutions = [s for s in every if isinstance(s, stages.ConvolutionStage)]
         # Autocast leaves norms and sums in their inputs' precision, and a kernel call has only one.
         self._suits_autocast = all(stages.has_product(s) or type(s) is Activation for s in every)
@@ -56,7 +59,7 @@ class NetworkCall:
         if self._layers is not None:
             layers = [layer.with_parameters(parameters.__getitem__) for layer in self._layers]
             return [mlp(inputs[0], layers, unstacked=self._unstacked)]
-        if not self._suits_kernel(inputs, parameters):
+        if not self.suits_kernel(inputs, parameters):
             return self.run_in_pieces(inputs, parameters)
         if self.layout == IMAGES:
             return self._run_on_images(inputs[0], parameters, channels_last)
@@ -107,9 +110,12 @@ class NetworkCall:
                 self._pieces = pieces
         return pieces
 
-    def _suits_kernel(self, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+    def suits_kernel(self, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
         x = inputs[0]
         if not x.is_cpu or (not self._suits_autocast and autocast.is_enabled_for(x)):
+            return False
+        # Norms in float32 may stand between layers in half precision.
+        if self._has_norms and any(parameter.dtype != x.dtype for parameter in parameters):
             return False
         if self.layout == ENTITIES and not all(0 < v.shape[-3] <= MAX_ENTITIES for v in inputs):
             return False
@@ -148,7 +154,7 @@ class NetworkCall:
         self, x: Tensor, parameters: Sequence[Tensor], channels_last: bool
     ) -> list[Tensor]:
         is_planar = x.stride(-3) != 1 or x.shape[-3] == 1
-        image = ImageFormat(*x.shape[-2:], is_planar, not channels_last)
+        image = ImageFormat(x.shape[-2], x.shape[-1], is_planar, not channels_last)
         flat = (x if is_planar else x.movedim(-3, -1)).flatten(-3)
         tensors = network_slots.encode_tensors([flat], None, self.flat_parameters(parameters))
         settings = network_slots.with_image(self.settings, image)
@@ -179,8 +185,12 @@ def _trains_in_kernel(x: Tensor, norm: Any) -> bool:
     """The kernel takes x's gradient from those of the weight and the bias, in their dtype."""
     has_sums = all(v is not None and v.requires_grad for v in (norm.weight, norm.bias))
     needs_sums = x.requires_grad and torch.is_grad_enabled()
-    is_alike = x.dtype == norm.mean.dtype and x.element_size() >= 4
-    return is_alike and (has_sums or not needs_sums) and routing.is_eager()
+    return (
+        x.element_size() >= 4
+        and x.numel() > 0
+        and (has_sums or not needs_sums)
+        and routing.is_eager()
+    )
 
 
 def team_batch_norm(x: Tensor, stage: stages.BatchNormStage[Any]) -> Tensor:

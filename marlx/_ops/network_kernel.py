@@ -90,7 +90,7 @@ class _NetworkKernel(Kernel):
         network = network_slots.decode(needs, settings).network
         values = zip(network.outputs, grads, strict=True)
         reached = {value for value, grad in values if grad is not None}
-        slots = set()
+        slots: set[int] = set()
         for value, (stage, sources) in reversed(
             list(enumerate(network.operations, network.inputs))
         ):

@@ -87,7 +87,8 @@ class PreparedNetwork(PreparedCall):
         if (y := self.shortcut(x)) is not None:
             return y
         (y,) = self._call([x], self._parameters)
-        if self._is_one_step and routing.is_plain_inference():
+        is_inference = self._is_one_step and routing.is_plain_inference()
+        if is_inference and self._call.suits_kernel([x], self._parameters):
             tensors = network_slots.encode_tensors([x], None, self._parameters)
             self._prepare(NETWORK_KERNEL, tensors, self._call.settings)
         return y

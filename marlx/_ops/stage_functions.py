@@ -71,7 +71,7 @@ def _batch_norm(x: Tensor, stage: stages.BatchNormStage[Tensor]) -> Tensor:
     else:
         mean, variance = reference.beside(stage.mean, x), reference.beside(stage.variance, x)
     unit = (x - mean) * torch.rsqrt(variance + stage.eps)
-    return _scale_and_shift(unit, stage.weight, stage.bias)
+    return _scale_and_shift(unit, stage.weight, stage.bias).to(x.dtype)
 
 
 def _for_each_agent(values: Sequence[Tensor]) -> list[Tensor]:

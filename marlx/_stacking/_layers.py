@@ -128,7 +128,9 @@ class LayerPlan:
                 self._steps.append(step)
         self.needs_members = any(len(step.names) > 0 for step in self._steps)
         self.is_random = any(_draws_masks(layer) for _, layer in chain)
-        self._keeps_rows = not any(torch_class(layer) in (nn.Conv2d, nn.Flatten) for _, layer in chain)
+        self._keeps_rows = not any(
+            torch_class(layer) in (nn.Conv2d, nn.Flatten) for _, layer in chain
+        )
         only: Any = self._steps[0].function if len(self._steps) == 1 else None
         is_one_call = isinstance(only, _ops.PreparedCall) and not self.needs_members
         # PreparedCall.shortcut, if the whole network is one kernel call.
@@ -145,7 +147,9 @@ class LayerPlan:
     ) -> _Step:
         """For layers that are one ``network``, or else for one layer, which computes ``first``."""
         names, layers = [path for path, _ in chain], [layer for _, layer in chain]
-        has_norms = first is not None and any(torch_class(layer) is nn.BatchNorm1d for layer in layers)
+        has_norms = first is not None and any(
+            torch_class(layer) is nn.BatchNorm1d for layer in layers
+        )
         norms = _BatchNorms(chain, tensors) if has_norms else None
         if network is not None:
             axis = -4 if network.layout == _ops.IMAGES else -2
@@ -282,8 +286,6 @@ def as_result(y: Tensor, axis: int, out_dim: int, is_own: bool) -> Tensor:
     """``y`` as ``torch.stack`` would give it: contiguous, and in memory that nothing else uses."""
     target = checked_axis(out_dim, y.ndim)
     y = y if target == axis else y.movedim(axis, target)
-    if is_own and target == axis:
-        return y
     return y.contiguous() if is_own else y.clone(memory_format=torch.contiguous_format)
 
 

@@ -63,7 +63,10 @@ class WarmUp:
         self._members = members
         self._modes: dict[Any, _Mode] = {}
         self._stand_ins: list[_StandIns] = []
-        self._example: tuple[Any, Example | None] = None, None  # the latest, and its arguments' kinds
+        self._example: tuple[Any, Example | None] = (
+            None,
+            None,
+        )  # the latest, and its arguments' kinds
         self._marker = torch.zeros((), device="cpu")
 
     def run(self, tensors: dict[str, Tensor], inputs: Inputs) -> tuple[Any] | None:
@@ -226,7 +229,9 @@ def _obstacle(members: Members, inputs: Inputs) -> str:
         return "global module hooks must see every layer"
     if _torch.may_be_checkpointed():
         return "it may be under a checkpoint, whose backward must repeat the very same steps"
-    for leaf in inputs.args if _are_only_tensors(inputs) else leaves_of((inputs.args, inputs.kwargs)):
+    for leaf in (
+        inputs.args if _are_only_tensors(inputs) else leaves_of((inputs.args, inputs.kwargs))
+    ):
         if has_axes(leaf) and (
             type(leaf) not in (Tensor, nn.Parameter)
             or leaf.layout != torch.strided

@@ -10,11 +10,26 @@ except ImportError as error:
     raise
 
 from marlx.benchmarl._conversion import convert  # noqa: F401  (for marlx.accelerate)
-from marlx.benchmarl._feedforward import Cnn, CnnConfig, Mlp, MlpConfig
+from marlx.benchmarl._feedforward import Cnn, CnnConfig, Deepsets, DeepsetsConfig, Mlp, MlpConfig
 from marlx.benchmarl._recurrent import Gru, GruConfig, Lstm, LstmConfig
 
-__all__ = ["Cnn", "CnnConfig", "Gru", "GruConfig", "Lstm", "LstmConfig", "Mlp", "MlpConfig"]
+__all__ = [
+    "Cnn",
+    "CnnConfig",
+    "Deepsets",
+    "DeepsetsConfig",
+    "Gru",
+    "GruConfig",
+    "Lstm",
+    "LstmConfig",
+    "Mlp",
+    "MlpConfig",
+]
 
 model_config_registry.update(
-    marlx_mlp=MlpConfig, marlx_cnn=CnnConfig, marlx_lstm=LstmConfig, marlx_gru=GruConfig
+    marlx_mlp=MlpConfig,
+    marlx_cnn=CnnConfig,
+    marlx_deepsets=DeepsetsConfig,
+    marlx_lstm=LstmConfig,
+    marlx_gru=GruConfig,
 )

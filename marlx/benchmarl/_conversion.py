@@ -1,8 +1,9 @@
 """Converts the networks inside BenchMARL's models by changing their classes."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from benchmarl.models import Model, gru, lstm
+from benchmarl.models import Model, deepsets, gru, lstm
 from torch import Tensor, nn
 from torchrl.modules import MLP
 
@@ -20,7 +21,7 @@ _FUSED_CLASSES = {
 
 
 class FusedMLP(MLP):
-    """One of the ordinary MLPs that a model keeps in a list when its input has no agent axis."""
+    """One of the ordinary MLPs that some models keep for each agent."""
 
     def forward(self, x: Tensor) -> Tensor:
         # A loss swaps the weights for plain attributes.
@@ -29,6 +30,17 @@ class FusedMLP(MLP):
         tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
         plan = team_wide_plan(chain_of_children(self), tensors, unstacked=True)
         return super().forward(x) if plan is None else plan.run_unstacked(x)
+
+
+class AgentsOwnDeepsets(deepsets._DeepsetsNet):
+    """BenchMARL gives each agent's network all the agents' sets, and keeps only its own result."""
+
+    agent: int
+
+    def forward(self, sets: Tensor, extra: Tensor | None) -> Tensor:
+        own_extra = None if extra is None else extra.select(-2, self.agent)
+        y = super().forward(sets.select(-3, self.agent), own_extra)
+        return y.unsqueeze(-2).expand(*sets.shape[:-2], -1)
 
 
 def convert(module: Any) -> bool:
@@ -41,10 +53,21 @@ def convert(module: Any) -> bool:
         if module.dropout:
             module.between_layers = nn.Dropout(module.dropout).train(module.training)
     elif isinstance(module, Model) and type(module._modules.get("mlp")) is nn.ModuleList:
-        for net in module.mlp:
-            if type(net) is MLP and not net._reshape_out:
-                net.__class__ = FusedMLP
+        _convert_mlps(module.mlp)
+    elif type(module) in (deepsets._DeepsetsNet, AgentsOwnDeepsets):
+        _convert_mlps([module.local_nn, module.global_nn])
+    elif getattr(type(module), "_forward", None) is deepsets.Deepsets._forward:
+        own = () if module.share_params else module._modules.get("local_deepsets", ())
+        for agent, net in enumerate(own):
+            if type(net) is deepsets._DeepsetsNet:
+                net.__class__, net.agent = AgentsOwnDeepsets, agent
     return isinstance(module, (FusedMLP, *_FUSED_CLASSES.values()))
+
+
+def _convert_mlps(nets: Iterable[nn.Module]) -> None:
+    for net in nets:
+        if type(net) is MLP and not net._reshape_out:
+            net.__class__ = FusedMLP
 
 
 def convert_model(model: Model) -> None:

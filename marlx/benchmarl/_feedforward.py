@@ -1,4 +1,4 @@
-"""BenchMARL's MLP and CNN models, built as it builds them and then converted."""
+"""BenchMARL's MLP, CNN and Deepsets models, built as it builds them and then converted."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,14 @@ class Cnn(models.Cnn):
         convert_model(self)
 
 
+class Deepsets(models.Deepsets):
+    """``benchmarl.models.Deepsets`` on the kernels."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        convert_model(self)
+
+
 @dataclass
 class MlpConfig(models.MlpConfig):
     """``benchmarl.models.MlpConfig``, field for field, for ``marlx.benchmarl.Mlp``."""
@@ -40,3 +48,12 @@ class CnnConfig(models.CnnConfig):
     @staticmethod
     def associated_class() -> type[Cnn]:
         return Cnn
+
+
+@dataclass
+class DeepsetsConfig(models.DeepsetsConfig):
+    """``benchmarl.models.DeepsetsConfig``, field for field, for ``marlx.benchmarl.Deepsets``."""
+
+    @staticmethod
+    def associated_class() -> type[Deepsets]:
+        return Deepsets

@@ -47,6 +47,6 @@ class MultiAgentConvNet(modules.MultiAgentConvNet, FusedConvNet):
 
 
 def _only_flattens_last(net: nn.Module) -> bool:
-    *_, last = net._modules.values()
+    last: Any = list(net._modules.values())[-1]
     is_plain = type(net).forward is modules.ConvNet.forward and not has_hooks(net)
     return is_plain and type(last) is SquashDims and last.ndims_in == 3 and not has_hooks(last)

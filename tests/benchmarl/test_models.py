@@ -18,6 +18,7 @@ A, OUT = 3, 2
 SMALL = {
     "Mlp": {"num_cells": [8, 8]},
     "Cnn": {"cnn_num_cells": [4, 4], "mlp_num_cells": [8]},
+    "Deepsets": {"local_nn_num_cells": [8], "out_features_local_nn": 5, "global_nn_num_cells": [8]},
     "Lstm": {"hidden_size": 6, "n_layers": 2, "mlp_num_cells": [8]},
     "Gru": {"hidden_size": 6, "n_layers": 2, "mlp_num_cells": [8]},
 }
@@ -37,6 +38,8 @@ def build(package, name, device, role=ROLES[0], **changes):
     inputs = {"x": Unbounded((*team, 4)), "more": Unbounded((*team, 1))}
     if name == "Cnn":
         inputs["pixels"] = Unbounded((*team, 6, 7, 2))
+    if name == "Deepsets":
+        inputs["set"] = Unbounded((*team, 4, 3))
     inputs = Composite(agents=Composite(inputs, shape=team)) if per_agent else Composite(inputs)
     outputs = Composite(y=Unbounded((OUT,) if centralised and shared else (A, OUT)))
     torch.manual_seed(1)
@@ -77,7 +80,8 @@ def test_models_and_accelerated_models_match_benchmarls(device, name, role):
             with _ops.observe() as calls:
                 torch.testing.assert_close(output_and_gradients(ours, data), expected)
             fused = {call.kernel for call in calls if call.fused}
-            assert fused == {"mlp", name.lower()} - {"cnn"}
+            own = {"Cnn": "conv2d" if device.type == "cpu" else "mlp", "Deepsets": "mlp"}
+            assert fused == {"mlp", own.get(name, name.lower())}
 
 
 @pytest.mark.parametrize("name", ["Lstm", "Gru"])

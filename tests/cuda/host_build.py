@@ -1,5 +1,6 @@
 """Builds marlx._native with the CUDA kernels running on the host, under ASan and UBSan."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -44,11 +45,12 @@ def build():
     ]
     for source, flags in sources.items():
         lines += [f"build {source.name}.o: compile {source}", f"  flags = {flags}"]
-    (directory / "build.ninja").write_text("\n".join(lines) + "\n")
     jobs = len(os.sched_getaffinity(0))
-    subprocess.run(
-        [sys.executable, "-m", "ninja", "-C", directory, f"-j{jobs}", "--quiet"], check=True
-    )
+    with (directory / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests may run in several processes
+        (directory / "build.ninja").write_text("\n".join(lines) + "\n")
+        command = [sys.executable, "-m", "ninja", "-C", directory, f"-j{jobs}", "--quiet"]
+        subprocess.run(command, check=True)
     return directory / "_native.so"
 
 

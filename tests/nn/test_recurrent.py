@@ -347,3 +347,15 @@ def test_an_lstm_state_is_a_pair():
 def test_bad_constructor_arguments_are_named(kind, change):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(change))}: expected"):
         kind(**{"n_agents": A, "input_size": I, "hidden_size": H} | change)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_load_agent_takes_a_cell(kind, bias):
+    team = getattr(marlx.nn, kind)(3, 4, 5, bias=bias)
+    cell, x = getattr(torch.nn, f"{kind}Cell")(4, 5, bias=bias), torch.randn(6, 1, 3, 4)
+    team.load_agent(1, cell)
+    state = cell(x[:, 0, 1])
+    torch.testing.assert_close(team(x)[0][:, 0, 1], state[0] if kind == "LSTM" else state)
+    with pytest.raises(ValueError, match=r"weight_ih_l1: expected shape .* got no such tensor"):
+        getattr(marlx.nn, kind)(3, 4, 5, 2, bias=bias).load_agent(0, cell)

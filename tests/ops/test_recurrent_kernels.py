@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import marlx.functional as MF
 from marlx import _ops
+from marlx._ops.recurrent import RECURRENT_KERNEL
 from tests.oracles import (
     assert_matches,
     draw_tensor,
@@ -244,3 +245,40 @@ def test_bits_repeat_at_any_thread_count(device, set_threads, cell, threads):
     tensors = random_case(cell, device, 3, 5, 21, 10, 48, sets=1)
     assert all(map(torch.equal, run(), run()))
     check_case(cell, tensors, None)
+
+
+@pytest.mark.parametrize("cell", [_ops.LSTM, _ops.GRU], ids=lambda cell: cell.name)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("is_stepwise", [False, True])
+def test_a_factor_on_the_state(device, cell, dtype, is_stepwise):
+    """Over several checkpoints. The stepwise way is the one for devices whose kernels lack it."""
+    if not is_stepwise and _ops.info()["cpu_target"] == "cuda on the host":
+        pytest.skip("the emulation has no such kernel")
+    rows, steps, agents, hidden = 5, 19, 2, 20
+    shapes = [(rows, steps, agents, 7), *[(rows, agents, hidden)] * cell.states]
+    shapes += rnn_parameter_shapes(cell, agents, 7, hidden)
+    tensors = [(torch.randn(s, device=device, dtype=dtype) / 3).requires_grad_() for s in shapes]
+    factor = torch.randint(3, (rows, steps, agents, 1), device=device) / 2
+
+    def run(_, slots, settings):
+        return torch.ops.marlx.recurrent(list(slots), *_ops.slots.to_arguments(settings))
+
+    def ours(x, *others):
+        h, c = [*others[: cell.states], None][:2]
+        slots = _ops.slots.RecurrentTensors(x, None, None, factor.to(x), h, c, *others[-4:])
+        way = (
+            RECURRENT_KERNEL.run_step_by_step
+            if is_stepwise
+            else lambda run, *call: run(None, *call)
+        )
+        return way(run, slots, _ops.slots.encode_recurrent(cell))
+
+    def oracle(x, *others):
+        state, outputs = others[: cell.states], []
+        for t in range(steps):
+            state = [part * factor[:, t].to(x) for part in state]
+            y, *state = looped_rnn(cell, x[:, t, None], state, others[-4:], agents)
+            outputs.append(y)
+        return [torch.cat(outputs, 1), *state]
+
+    assert_matches(ours, oracle, tensors)

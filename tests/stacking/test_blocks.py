@@ -106,6 +106,35 @@ def test_a_sequence_of_torchs_layers(device, name):
             compare(stack, members, [x])
 
 
+@pytest.mark.parametrize("name", ["norms and a gate", "images"])
+def test_such_a_sequence_compiles_and_exports(name):
+    layers, shape, _ = SEQUENCES[name]
+    members = [nn.Sequential(*layers(), nn.Dropout()) for _ in range(COUNT)]
+    stack = marlx.stack(members, in_dim=1, out_dim=1).eval()
+    x, longer = torch.randn(5, COUNT, *shape), torch.randn(9, COUNT, *shape)
+    program = torch.export.export(stack, (x,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
+    assert "marlx" not in str([node.target for node in program.graph.nodes])
+    assert_close(program.module()(longer), stack(longer))
+    torch.compiler.reset()
+    compiled = torch.compile(stack, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), stack(x))
+    stack.train()
+    assert 0.2 < (compiled(longer) == 0).float().mean() < 0.8
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_norms_in_float32_between_layers_in_bfloat16(is_training):
+    def member():
+        layers = [nn.Linear(8, 8).bfloat16(), nn.BatchNorm1d(8), nn.Linear(8, 2).bfloat16()]
+        return nn.Sequential(*layers).train(is_training)
+
+    members, x = [member() for _ in range(COUNT)], torch.randn(9, 8).bfloat16()
+    stack = marlx.stack(members, in_dim=None, out_dim=0).train(is_training)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(stack(x), torch.stack([m(x) for m in members]), atol=0.03, rtol=0)
+
+
 def stack_of(function, **options):
     members = [Member(function) for _ in range(COUNT)]
     return marlx.stack(members, **options).double()

@@ -1,0 +1,5 @@
+defaults:
+  - /model/layers/deepsets@_here_
+  - _self_
+
+name: marlx_deepsets
