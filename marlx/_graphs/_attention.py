@@ -119,14 +119,14 @@ def _over_heads(node: Node) -> Reading | None:
     core = _product_attention(trail, attended) or _written_out(trail, attended)
     if core is None:
         return None
-    sources, heads = list(core[:3]), int(shape(attended)[1]) if has_heads else 1
+    sources, heads = list(core[:3]), int(constant(shape(attended)[1]) or 0) if has_heads else 1
     if any(
         not isinstance(example(x), torch.Tensor) or len(shape(x)) != 3 + has_heads for x in sources
     ):
         return None
     if has_heads:
         batch, _, queries, size = shape(attended)
-        if not has_shape(node, (batch, queries, heads * size)):
+        if not heads or not has_shape(node, (batch, queries, heads * size)):
             return None
         sources = [_before_heads(trail, operand, heads) for operand in sources]
     if any(source is None for source in sources):
@@ -148,13 +148,14 @@ def _product_attention(trail: _Trail, node: Node) -> _Core | None:
     if arguments is None:
         return None
     query, key, value, given_mask, dropout, is_causal, scale = arguments
-    scale = int(shape(query)[-1]) ** -0.5 if scale is None else constant(scale)
+    size = constant(shape(query)[-1])
+    scale = (size and size**-0.5) if scale is None else constant(scale)
     dropout, mask = constant(dropout), None
     if scale is None or dropout is None or dropout >= 1 or type(is_causal) is not bool:
         return None
     scores = (*shape(query)[:-1], shape(key)[-2])
     if is_causal:
-        mask = Mask(None, (None,), (0.0, -inf), (int(scores[-2]), int(scores[-1])))
+        mask = Mask(None, (None,), (0.0, -inf), scores[-2:])
     if given_mask is not None:
         mask = None if is_causal else _mask(given_mask, query, scores, (0.0, -inf))
         if mask is None:
@@ -252,7 +253,9 @@ def _multi_head(node: Node) -> Reading | None:
     weights = _parts(given["in_proj_weight"])
     if given["use_separate_proj_weight"]:
         weights = [given[f"{name}_proj_weight"] for name in "qkv"]
-    heads = int(constant(given["num_heads"]) or 1)
+    heads = int(given["num_heads"] if type(given["num_heads"]) is int else 0)
+    if not heads:
+        return None
     # With need_weights torch takes a plain softmax, and else scaled_dot_product_attention.
     scale = (int(shape(node)[-1]) // heads) ** -0.5
     stage = _ops.AttentionStage(heads, False, not given["need_weights"], scale, dropout)

@@ -8,7 +8,7 @@ from torch.fx import Node
 from marlx import _ops
 from marlx._graphs._blocks import Block
 from marlx._graphs._readings import Mask, Part
-from marlx._graphs._values import shape
+from marlx._graphs._values import Size, same_size, shape
 
 
 class BlockCall(NamedTuple):
@@ -48,10 +48,19 @@ def block_call(
             chunks[given.node] = stack_of(given.node).chunk(given.parts, 1)
         return chunks[given.node][given.number]
 
+    def count_of(entities: Size) -> Any:
+        """At run time, since the graph may serve any number of entities."""
+        sets = zip(inputs, (node for node, _ in block.inputs), strict=False)
+        return next(
+            x.size(-3)
+            for x, n in sets
+            if len(shape(n)) == rank and same_size(shape(n)[-2], entities)
+        )
+
     chunks: dict[Node, Any] = {}
     inputs = [with_entities(data_of(node, axis), node) for node, _ in block.inputs]
     for reading in block.masked:
-        first, *others = (_mask_data(mask, data_of, inputs[0]) for mask in reading.masks)
+        first, *others = (_mask_data(mask, data_of, count_of, inputs[0]) for mask in reading.masks)
         mask = with_entities(sum(others, first), reading.sources[0])
         # Attention's may be one for the whole batch.
         is_attentions = reading.network.layout == _ops.ENTITIES
@@ -61,9 +70,11 @@ def block_call(
     return BlockCall(call, inputs, stacks, axis, list(map(lacks_entities, outputs)))
 
 
-def _mask_data(mask: Mask, data_of: Callable[[Node, int], Any], like: Any) -> Any:
+def _mask_data(
+    mask: Mask, data_of: Callable[[Node, int], Any], count_of: Callable[[Size], Any], like: Any
+) -> Any:
     if mask.node is None:
-        data = like.new_ones(mask.sizes).tril().unsqueeze(-2)
+        data = like.new_ones([count_of(size) for size in mask.sizes]).tril().unsqueeze(-2)
     else:
         data = data_of(mask.node, -2)
     data = data[mask.axes] if mask.axes else data

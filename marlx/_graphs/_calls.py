@@ -30,6 +30,7 @@ _ALIASING = {*_REARRANGING, "to", "float", "_add_batch_dim", "_remove_batch_dim"
 _HARMLESS = {
     *_ALIASING,
     *("cat", "stack", "zeros", "zeros_like", "softmax", "softplus", "truediv", "sum", "mean"),
+    *("log_softmax", "argmax", "gather", "one_hot"),
     *("invert", "and_", "or_", "ones", "ones_like", "new_zeros", "arange", "tril", "triu"),
     *("masked_fill", "multi_head_attention_forward", "_transformer_encoder_layer_fwd"),
 }

@@ -9,6 +9,7 @@ from torch.fx import Node
 from marlx import _ops
 from marlx._graphs._calls import ACTIVATIONS, is_idle_dropout, name_of, read
 from marlx._graphs._values import (
+    Size,
     constant,
     example,
     has_shape,
@@ -35,7 +36,7 @@ class Mask(NamedTuple):
     axes: tuple[Any, ...] = ()  # an index that adds or drops leading axes
     # What stands for its nonzero and its zero values. None keeps the values.
     values: tuple[float, float] | None = None
-    sizes: tuple[int, ...] = ()
+    sizes: tuple[Size, ...] = ()
 
 
 class Reading(NamedTuple):

@@ -93,9 +93,11 @@ def traced_size(size: Size) -> float:
 def constant(argument: Any) -> float | None:
     """A number that is fixed at compile time; None for a tensor or a number read from one.
 
-    Under dynamic=True a module's float attributes are symbols: a guard fixes those.
+    Under dynamic=True a module's float attributes are symbols: a guard fixes those. A stack reads
+    its graph when Dynamo has made all its guards, so there a symbol stays unknown.
     """
     value = example(argument) if isinstance(argument, Node) else argument
     if isinstance(value, torch.SymFloat | SymInt) and value.node.hint is not None:
-        value = guard_scalar(value)
+        can_be_fixed = value.node.expr.is_number or not value.node.shape_env.frozen
+        value = guard_scalar(value) if can_be_fixed else None
     return float(value) if isinstance(value, int | float) else None

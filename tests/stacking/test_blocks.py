@@ -178,3 +178,17 @@ def test_more_entities_than_the_kernel_is_for(traced_at_once):
     for entities, kernel in ((64, "network"), (65, "mlp")):
         x = torch.randn(COUNT, 2, entities, WIDTH, dtype=torch.float64)
         assert compare(stack, members, [x])[0][0] == kernel
+
+
+def scaled_by_the_entities(m, x):
+    return (m.a(x) @ m.b(x).mT / x.shape[1] ** 0.5).softmax(-1) @ m.c(x)
+
+
+@pytest.mark.parametrize(
+    "function", [CASES["causal_without_heads"].function, scaled_by_the_entities]
+)
+def test_one_trace_serves_any_number_of_entities(traced_at_once, function):
+    members = nn.ModuleList(Member(function) for _ in range(COUNT)).double()
+    stack = marlx.stack(members, in_dim=0, out_dim=0)
+    for entities in (3, 7):
+        assert compare(stack, members, [torch.randn(COUNT, 2, entities, WIDTH).double()])
