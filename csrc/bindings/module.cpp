@@ -7,6 +7,7 @@
 #include "bindings/prepared.h"
 #include "bindings/recurrent.h"
 #include "bindings/snapshot.h"
+#include "math/activations.h"
 
 namespace marlx::bindings {
 namespace {

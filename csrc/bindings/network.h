@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings/call.h"
+#include "math/activations.h"
 
 namespace marlx::bindings {
 
@@ -195,10 +196,11 @@ class Network {
       case Stage::kLinear:
       case Stage::kConvolution:
         return read_product(call, stage, image);
-      case Stage::kActivation:
-        stage.activation = {static_cast<int>(codes_.next(0, math::Activations::kCount - 1)),
-                            constants_.next()};
+      case Stage::kActivation: {
+        const int code = static_cast<int>(codes_.next(0, math::Activations::kCount - 1));
+        stage.activation = {code, constants_.next(), math::keeps_output(code)};
         return;
+      }
       case Stage::kDropout:
         stage.dropout = read_probability();
         return;
@@ -356,7 +358,8 @@ inline std::vector<bool> saved_stages(
   for (const auto& [kind, activation, sources] : wiring) {
     require(sources.size() <= Stage::kMaxSources);
     Stage stage;
-    stage.kind = static_cast<Stage::Kind>(kind), stage.activation = {activation, 0};
+    stage.kind = static_cast<Stage::Kind>(kind);
+    stage.activation = {activation, 0, math::keeps_output(activation)};
     for (const int source : sources) {
       require(source >= 0 && source < std::ssize(stages));
       stage.sources[stage.source_count++] = source;

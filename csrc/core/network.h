@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/team.h"
-#include "math/activations.h"
 
 namespace marlx {
 
@@ -43,6 +42,7 @@ struct Stage {
   struct Activation {
     int code;  // position in math::Activations
     double alpha;
+    bool keeps_output;  // math::keeps_output(code)
   };
   struct Norm {
     bool centers;  // LayerNorm does, and RMSNorm does not
@@ -85,10 +85,7 @@ struct Stage {
   MARLX_INLINE bool keeps_places() const { return kind >= kActivation && kind <= kMultiply; }
 
   MARLX_INLINE bool backward_needs_result() const {
-    bool keeps_output = false;
-    if (kind != kActivation) return false;
-    math::Activations::visit(activation.code, [&](auto one) { keeps_output = one.kKeepsOutput; });
-    return keeps_output;
+    return kind == kActivation && activation.keeps_output;
   }
   MARLX_INLINE bool backward_needs_sources() const {
     if (kind == kActivation) return !backward_needs_result();

@@ -3,6 +3,7 @@
 
 #include "core/network.h"
 #include "cpu/any_dtype.h"
+#include "math/activations.h"
 #include "math/dropout.h"
 
 namespace marlx::cpu::MARLX_TARGET {

@@ -2,6 +2,7 @@
 #include <new>
 
 #include "cpu/kernels.h"
+#include "math/activations.h"
 
 namespace marlx::cpu::MARLX_TARGET {
 namespace {
@@ -20,7 +21,8 @@ class Chain {
                                                                                  layer.norm_eps};
       }
       if (layer.activation != 0) {
-        add(Stage::kActivation, layer.out).activation = {layer.activation, layer.alpha};
+        add(Stage::kActivation, layer.out).activation = {layer.activation, layer.alpha,
+                                                         math::keeps_output(layer.activation)};
       }
     }
     output_ = {problem.stage_count - 1, mlp.y, mlp.dy};

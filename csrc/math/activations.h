@@ -172,4 +172,11 @@ struct Mish {
 using Activations =
     Choices<Identity, Tanh, Sigmoid, Relu, LeakyRelu, Elu, Gelu, GeluTanh, Silu, Mish>;
 
+// Whether backward starts from that activation's output, and not from its input.
+MARLX_INLINE bool keeps_output(int activation) {
+  bool keeps = false;
+  Activations::visit(activation, [&](auto one) { keeps = one.kKeepsOutput; });
+  return keeps;
+}
+
 }  // namespace marlx::math

@@ -191,7 +191,8 @@ class _Builder:
             return
         inside = set(nodes)
         inputs = [*{n: None for node in nodes for n in node.all_input_nodes if n not in inside}]
-        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        # An item stands right beside its tuple, or is not needed.
+        outputs = [n for n in nodes if not all(u in inside or _is_item(u) for u in n.users)]
         body = Graph()
         copies = {node: body.placeholder(node.name) for node in inputs}
         for node in nodes:
@@ -282,10 +283,15 @@ def _team_axis_of(node: Node) -> int:
 def _put_items_beside_their_tuples(graph: Graph) -> None:
     """So that only single tensors pass from one region to the next."""
     for node in list(graph.nodes):
-        if isinstance(example(node), tuple | list):
-            for item in reversed(list(node.users)):
-                if item.target is operator.getitem and isinstance(item.args[1], int):
-                    node.append(item)
+        for item in filter(_is_item, reversed(list(node.users))):
+            node.append(item)
+
+
+def _is_item(node: Node) -> bool:
+    if node.target is not operator.getitem or not isinstance(node.args[1], int):
+        return False
+    whole: Any = node.args[0]
+    return isinstance(example(whole), tuple | list)
 
 
 def _is_norm_of_argument(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 # The names outside __all__ are for marlx.accelerate, marlx.explain and marlx.benchmarl.
 from marlx.torchrl._conversion import convert  # noqa: F401
-from marlx.torchrl._convnet import MultiAgentConvNet
+from marlx.torchrl._convnet import MultiAgentConvNet, convnet_chain  # noqa: F401
 from marlx.torchrl._dotted_names import expose_branches  # noqa: F401
 from marlx.torchrl._lazy import prepare_deepcopy  # noqa: F401
 from marlx.torchrl._mlp import MultiAgentMLP

@@ -20,7 +20,8 @@ class FusedConvNet(FusedNet):
 
     def _plan(self) -> LayerPlan | None:
         net = self._empty_net
-        chain = chain_of_children(net, last=_FLATTEN) if _only_flattens_last(net) else None
+        is_plain = type(net).forward is modules.ConvNet.forward and not has_hooks(net)
+        chain = convnet_chain(net) if is_plain else None
         return team_wide_plan(chain, self._tensors(), self.share_params)
 
     def _compute(self, x: Tensor, in_dim: int | None, out_dim: int) -> Tensor:
@@ -46,7 +47,8 @@ class MultiAgentConvNet(modules.MultiAgentConvNet, FusedConvNet):
         self._adopt()
 
 
-def _only_flattens_last(net: nn.Module) -> bool:
+def convnet_chain(net: nn.Module) -> Any:
+    """The layers of torchrl's ConvNet for a plan, or None unless it ends by flattening."""
     last: Any = list(net._modules.values())[-1]
-    is_plain = type(net).forward is modules.ConvNet.forward and not has_hooks(net)
-    return is_plain and type(last) is SquashDims and last.ndims_in == 3 and not has_hooks(last)
+    flattens = type(last) is SquashDims and last.ndims_in == 3 and not has_hooks(last)
+    return chain_of_children(net, last=_FLATTEN) if flattens else None

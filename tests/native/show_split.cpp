@@ -17,12 +17,14 @@ int main(int count, char** arguments) {
   team.agents = number(2), team.sets = number(3), team.rows = number(4);
   const Index steps = number(5), in = number(6), hidden = number(7);
 
-  MlpProblem mlp;
-  mlp.depth = 3;
-  for (int l = 0; l < 3; ++l) {
-    mlp.layers[l].in = l == 0 ? in : hidden;
-    mlp.layers[l].out = l == 2 ? 4 : hidden;
+  Stage stages[4];
+  stages[0].kind = Stage::kInput, stages[0].width = in;
+  for (int s = 1; s < 4; ++s) {
+    stages[s].kind = Stage::kLinear, stages[s].width = s == 3 ? 4 : hidden;
+    stages[s].source_count = 1, stages[s].sources[0] = s - 1;
   }
+  NetworkProblem mlp;
+  mlp.stages = stages, mlp.stage_count = 4, mlp.input_count = 1;
   RecurrentProblem lstm;
   lstm.steps = steps, lstm.in = in, lstm.hidden = hidden;
 
