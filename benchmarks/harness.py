@@ -52,8 +52,11 @@ def measure(
         c for c in case.contenders if c.role is Role.OURS or peers is None or c.name in peers
     ]
     with torch.set_grad_enabled(case.needs_grad):
-        runs = {contender.name: contender.prepare() for contender in contenders}
-        checks = {name: check(name, run, settings) for name, run in runs.items()}
+        # The peers first: compiling patches nn.Module, after which a stack has to warm up again.
+        runs, checks = {}, {}
+        for name, _, prepare in sorted(contenders, key=lambda c: c.role is Role.OURS):
+            runs[name] = prepare()
+            checks[name] = check(name, runs[name], settings)
         samples = interleaved(runs, rounds, settings)
         peaks = {}
         for name, run in runs.items():

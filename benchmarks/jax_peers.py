@@ -28,7 +28,7 @@ class JaxNetwork:
     weight_layout: Callable[[Tensors], Tensors]
 
     def run(self, reference: Reference, backward: bool, settings: Settings) -> Run:
-        _configure(settings)
+        configure(settings)
         team = jax.vmap(self.function)
 
         def forward(weights: Arrays, inputs: Arrays) -> Arrays:
@@ -56,7 +56,7 @@ class JaxNetwork:
         return Run(call, expected, kinked_from, caller_computes=False)
 
 
-def _configure(settings: Settings) -> None:
+def configure(settings: Settings) -> None:
     # XLA reads these two when it starts, at the first array.
     os.environ["PJRT_NPROC"] = str(settings.threads)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

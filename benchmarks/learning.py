@@ -1,4 +1,4 @@
-"""Whole training runs on VMAS balance, with marlx's networks and with torchrl's.
+"""Whole training runs on VMAS balance: with marlx's networks and capture, and with neither.
 
 `python -m benchmarks.learning` continues whatever its directory holds, so it can be stopped and
 started again. It needs the `train` extra.
@@ -65,7 +65,9 @@ Curves = dict[str, list[list[float]]]  # each column of the metrics, as [seeds][
 def run_once(name: str, nets: str, seed: int, out: Path, frames: int) -> dict[str, list[float]]:
     """The metrics of one run, after training what is left of it."""
     recipe, n_agents, config = EXPERIMENTS[name]
-    config = dataclasses.replace(config, nets=nets, seed=seed, frames=frames)
+    config = dataclasses.replace(
+        config, nets=nets, capture=nets == "marlx", seed=seed, frames=frames
+    )
     directory = out / f"{name}-{nets}-{seed}"
     saved = read_checkpoint(directory) if (directory / CHECKPOINT_FILE).exists() else None
     if saved:
@@ -170,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         summary = summarise(curves)
         print(describe(name, summary))
         settings = dataclasses.asdict(EXPERIMENTS[name].config)
-        del settings["nets"], settings["seed"], settings["frames"]
+        del settings["nets"], settings["capture"], settings["seed"], settings["frames"]
         report[name] = {"config": settings, "summary": summary, "curves": curves}
     (args.out / "learning.json").write_text(json.dumps(report, indent=1))
     draw(results, args.out / "learning.png")

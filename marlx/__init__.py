@@ -9,6 +9,7 @@ __path__ = extend_path(__path__, __name__)
 
 from marlx import functional, nn
 from marlx._accelerate import accelerate
+from marlx._capture import capture
 from marlx._explain import explain
 from marlx._ops import VERSION, info
 from marlx._optim import clip_grad_norm_per_agent_, scale_agent_steps
@@ -18,6 +19,7 @@ __version__: str = VERSION
 
 __all__ = [
     "accelerate",
+    "capture",
     "clip_grad_norm_per_agent_",
     "explain",
     "functional",

@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,6 +47,7 @@ context = _look_up(
     transforms="torch._C._functorch:get_interpreter_stack",
     vmap_transform="torch._C._functorch:TransformType.Vmap",
     dispatch_modes="torch._C:_len_torch_dispatch_stack",
+    dispatch_mode_at="torch._C:_get_dispatch_stack_at",
     forward_ad="torch.autograd:forward_ad",
     forward_ad_level_at_import="torch.autograd.forward_ad:_current_level",
     is_legacy_batched="torch._C._functorch:is_legacy_batchedtensor",
@@ -98,6 +99,7 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 HOOK_TABLES = tuple(
     name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)
 )
+TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 CALL_HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_hooks",
@@ -139,6 +141,45 @@ def dynamo() -> Any:
         NewValue="torch._dynamo.variables.base:ValueMutationNew",
         Error="torch._dynamo.exc:TorchDynamoException",
     )
+
+
+_CALL_WRITERS = "torch._inductor.codegen.custom_extern_kernel_codegen"
+
+
+@cache
+def recording() -> Any:
+    """For `capture`. Looked up at first use, as it is slow to import."""
+    return context and _look_up(
+        "marlx.capture replays nothing",
+        DispatchMode="torch.utils._python_dispatch:TorchDispatchMode",
+        without_dispatch_modes="torch.utils._python_dispatch:_disable_current_modes",
+        without_function_mode="torch.overrides:_pop_mode_temporarily",
+        without_autocast="torch._C:_DisableAutocast",
+        compile="torch._inductor:standalone_compile",
+        call_writers=f"{_CALL_WRITERS}:CUSTOM_EXTERN_KERNEL_CODEGEN",
+        CallWriter=f"{_CALL_WRITERS}:CustomCodegen",
+    )
+
+
+def current_recorder() -> Any:
+    """The dispatch mode of `capture`, if it is the only one; else None."""
+    mode = context.dispatch_mode_at(0) if context.dispatch_modes() == 1 else None
+    return mode if hasattr(mode, "is_rehearsal") else None
+
+
+@cache
+def is_composite(operation: Any) -> bool:
+    """Whether an operator is made of others, with no kernel of its own."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def run_composite(operation: Any, args: Any, kwargs: Any) -> Any:
+    return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def schema_of(operation: Any) -> Any:
+    return operation._schema
 
 
 def has_global_hooks() -> bool:

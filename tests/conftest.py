@@ -50,3 +50,18 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Leaves Inductor out, which takes seconds a graph, and lists what it would have compiled."""
+    from marlx._capture import _speeding
+
+    modules = []
+
+    def keep_as_it_is(module, inputs):
+        modules.append(module)
+        return module.forward
+
+    monkeypatch.setattr(_speeding, "_compile", keep_as_it_is)
+    return modules

@@ -109,8 +109,9 @@ def test_says_why_the_members_loop_and_lists_each_layer_once(action, words):
     assert all(words in entry.reason and "in a loop" in entry.reason for entry in explanation)
 
 
+@pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize(("cell", "team"), [(nn.GRUCell, "GRU"), (nn.LSTMCell, "LSTM")])
-def test_points_from_a_stepped_cell_to_the_recurrent_module(cell, team):
+def test_points_from_a_stepped_cell_to_the_recurrent_module(cell, team, loops):
     class Actor(nn.Module):
         def __init__(self):
             super().__init__()
@@ -118,13 +119,16 @@ def test_points_from_a_stepped_cell_to_the_recurrent_module(cell, team):
 
         def forward(self, x):
             state = None
+            if loops and x.sum() < 0:  # which no graph can hold
+                return None
             for step in x.unbind(1):
                 state = self.cell(self.fc(step).relu(), state)
             return state
 
     first, second = marlx.explain(marlx.stack([Actor(), Actor()]), torch.ones(7, 3, 2, 4))
-    assert (first.layers, second.layers) == ("fc (Linear), relu", f"cell ({cell.__name__})")
-    assert second.fused and f"marlx.nn.{team}" in second.reason
+    assert first.layers == ("fc (Linear)" if loops else "fc (Linear), relu")
+    assert second.layers == f"cell ({cell.__name__})"
+    assert second.fused and (f"marlx.nn.{team}" in second.reason) == loops
 
 
 def test_tells_of_global_hooks_and_of_calls_that_miss_the_kernels():

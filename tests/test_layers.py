@@ -25,7 +25,7 @@ PYTHON = [
     {"_stacking"},
     {"nn"},
     {"_optim"},
-    {"torchrl", "benchmarl", "compiler", "_accelerate", "_explain", "__init__"},
+    {"torchrl", "benchmarl", "compiler", "_capture", "_accelerate", "_explain", "__init__"},
     {"train", "__main__"},
 ]
 RANKS = {layer: rank for rank, layers in enumerate(PYTHON) for layer in layers}

@@ -9,7 +9,7 @@ import pytest
 # Importing torch takes seconds, so it is done once, and each name is then tried in a fork.
 SCRIPT = """
 import os, pkgutil, sys, traceback, warnings
-import torch, torch._dynamo
+import tensordict, torch, torch._dynamo, torch._inductor.codegen.custom_extern_kernel_codegen
 from torch import nn
 from torch.testing import assert_close
 
@@ -39,6 +39,8 @@ def check_results():
             assert_close((y, *torch.autograd.grad(y.square().sum(), x)), (expected, slope))
         with torch.no_grad():
             assert_close([team(x) for _ in range(4)], [expected] * 4)
+    double = marlx.capture(lambda x: 2 * teams[0](x))
+    assert_close([double(x.detach()) for _ in range(3)], [2 * teams[0](x)] * 3)
     gru = marlx.nn.GRU(3, 4, 5)
     assert_close(gru(x)[0][:, :, 1], gru.agent(1)(x[:, :, 1])[0])
     try:
@@ -80,14 +82,15 @@ def test_every_name_exists_in_this_torch():
     from marlx import _torch
 
     groups = (_torch.context, _torch.vmap, _torch.allocator, _torch.graphs(), _torch.dynamo())
-    assert all(groups) and not (_torch.has_global_hooks() or _torch.may_be_checkpointed())
+    assert all(groups) and _torch.recording()
+    assert not (_torch.has_global_hooks() or _torch.may_be_checkpointed())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_each_name_may_be_missing(tmp_path):
     from marlx import _torch
 
-    _torch.graphs(), _torch.dynamo()
+    _torch.graphs(), _torch.dynamo(), _torch.recording()
     command = [sys.executable, "-c", SCRIPT, *dict.fromkeys(_torch.PRIVATE_NAMES)]
     env = os.environ | {"OMP_NUM_THREADS": "1"}  # OpenMP's threads do not survive a fork
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 import torchrl.modules
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from tensordict.utils import NestedKey
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torchrl.modules import ProbabilisticActor, TanhNormal
-from torchrl.objectives import ClipPPOLoss, LossModule, SACLoss, SoftUpdate
+from torchrl.modules import ProbabilisticActor, QMixer, QValueModule, TanhNormal
+from torchrl.objectives import ClipPPOLoss, LossModule, QMixerLoss, SACLoss, SoftUpdate
 
 import marlx.torchrl
 from benchmarks import networks
@@ -28,9 +28,11 @@ OBSERVATION, ACTION, LOG_PROB, VALUE, ADVANTAGE, TARGET = (
     ("agents", name)
     for name in ("observation", "action", "log_prob", "value", "advantage", "target")
 )
-TAU = 0.005
+TAU, LEARNING_RATE, MAX_NORM = 0.005, 5e-5, 5.0
+MIXER_WIDTH = 32
 # Times the tolerance, for torchrl alone: its float32 gradients drift in sums of very many rows.
 PEER_LEEWAY = 10
+OURS, PEER = marlx.torchrl.MultiAgentMLP, torchrl.modules.MultiAgentMLP
 MakeNet = Callable[..., nn.Module]
 Algorithm = Callable[[MakeNet, Shape], LossModule]
 Step = Callable[[LossModule, TensorDict], Callable[[], Tensors]]
@@ -73,6 +75,20 @@ def ppo(make_net: MakeNet, shape: Shape) -> LossModule:
     return loss
 
 
+def qmix(make_net: MakeNet, shape: Shape) -> LossModule:
+    keys: list[NestedKey] = [("agents", "choice"), ("agents", "action_value"), VALUE]
+    team = TensorDictSequential(
+        TensorDictModule(make_net(shape), [OBSERVATION], keys[1:2]),
+        QValueModule("categorical", action_value_key=keys[1], out_keys=keys),
+    )
+    mixer = QMixer((shape.agents, shape.inputs), MIXER_WIDTH, shape.agents, "cpu")
+    mixing = TensorDictModule(mixer, [VALUE, OBSERVATION], ["chosen_action_value"])
+    loss = QMixerLoss(team, mixing, action_space="categorical")
+    loss.set_keys(action=keys[0], local_value=VALUE)
+    SoftUpdate(loss, tau=TAU)
+    return loss
+
+
 def _minibatch(shape: Shape, settings: Settings) -> TensorDict:
     agents, rows, inputs, _, actions = shape
 
@@ -87,13 +103,15 @@ def _minibatch(shape: Shape, settings: Settings) -> TensorDict:
     }
     now |= {"advantage": draw(1), "target": draw(1)}
     then = {"observation": draw(inputs), "reward": draw(1), "done": done, "terminated": done}
+    now["choice"] = torch.randint(actions, (rows, agents), device=settings.device)
+    team = {name: then[name][:, 0].clone() for name in ("reward", "done", "terminated")}
     now_group, next_group = (TensorDict(group, [rows, agents]) for group in (now, then))
-    return TensorDict({"agents": now_group, ("next", "agents"): next_group}, [rows])
+    return TensorDict({"agents": now_group, "next": {"agents": next_group, **team}}, [rows])
 
 
 def backward(loss: LossModule, batch: TensorDict) -> Tensors:
     """Returns the terms of the loss."""
-    terms = [term for name, term in loss(batch.copy()).items() if name.startswith("loss_")]
+    terms = [term for name, term in loss(batch.copy()).items() if name.startswith("loss")]
     torch.stack(terms).sum().backward()
     return terms
 
@@ -136,32 +154,46 @@ class Problem:
             cls, shape, self.sharing if critic else actor_sharing, self.activation
         )
 
-    def contenders(self, algorithm: Algorithm, step: Step) -> list[Contender]:
-        batch = _minibatch(self.shape, self.settings)
-        ours, peer = marlx.torchrl.MultiAgentMLP, torchrl.modules.MultiAgentMLP
+    @cached_property
+    def batch(self) -> TensorDict:
+        return _minibatch(self.shape, self.settings)
+
+    def loss(self, algorithm: Algorithm, cls: type[nn.Module], dtype: torch.dtype) -> LossModule:
+        torch.manual_seed(0)  # From one seed, both classes draw the same weights.
+        return algorithm(partial(self._net, cls), self.shape).to(self.settings.device, dtype)
+
+    def _make(
+        self, algorithm: Algorithm, step: Step, cls: type[nn.Module], dtype: torch.dtype
+    ) -> Callable[[], Tensors]:
+        data: Any = self.batch.apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+        return step(self.loss(algorithm, cls, dtype), data)
+
+    def expected(self, algorithm: Algorithm, step: Step) -> Tensors:
+        # In half precision the loss's own rounding outweighs the networks', and all contenders
+        # share it. So there the reference stays in that dtype.
         is_float32 = self.settings.dtype == torch.float32
+        dtype = torch.float64 if is_float32 else self.settings.dtype
+        call = self._make(algorithm, step, PEER, dtype)
+        torch.manual_seed(0)
+        with _Float32Noise() if is_float32 else nullcontext():
+            return [tensor.detach() for tensor in call()]
 
-        def make(cls: type[nn.Module], dtype: torch.dtype) -> Callable[[], Tensors]:
-            torch.manual_seed(0)  # From one seed, both classes draw the same weights.
-            loss = algorithm(partial(self._net, cls), self.shape).to(self.settings.device, dtype)
-            data: Any = batch.apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
-            return step(loss, data)
+    def run(
+        self,
+        algorithm: Algorithm,
+        step: Step,
+        cls: type[nn.Module],
+        expected: Callable[[], Tensors],
+    ) -> Run:
+        kinked_from = None if ACTIVATIONS[self.activation].smooth else 0
+        leeway = PEER_LEEWAY if cls is PEER and self.settings.dtype == torch.float32 else 1
+        call = self._make(algorithm, step, cls, self.settings.dtype)
+        return Run(call, expected(), kinked_from, leeway=leeway)
 
-        @cache
-        def expected() -> Tensors:
-            # In half precision the loss's own rounding outweighs the networks', and both
-            # contenders share it. So there the reference stays in that dtype.
-            call = make(peer, torch.float64 if is_float32 else self.settings.dtype)
-            torch.manual_seed(0)
-            with _Float32Noise() if is_float32 else nullcontext():
-                return [tensor.detach() for tensor in call()]
-
-        def prepare(cls: type[nn.Module]) -> Run:
-            kinked_from = None if ACTIVATIONS[self.activation].smooth else 0
-            leeway = PEER_LEEWAY if cls is peer and is_float32 else 1
-            return Run(make(cls, self.settings.dtype), expected(), kinked_from, leeway=leeway)
-
+    def contenders(self, algorithm: Algorithm, step: Step) -> list[Contender]:
+        expected = cache(partial(self.expected, algorithm, step))
+        run = partial(self.run, algorithm, step, expected=expected)
         return [
-            Contender("marlx.torchrl", Role.OURS, partial(prepare, ours)),
-            Contender("torchrl", Role.PEER, partial(prepare, peer)),
+            Contender("marlx.torchrl", Role.OURS, partial(run, OURS)),
+            Contender("torchrl", Role.PEER, partial(run, PEER)),
         ]

@@ -27,6 +27,7 @@ class PlanCache[Plan]:
     """Holds the latest ``size`` plans. A copy or a pickle of it is empty."""
 
     __slots__ = ("_entries", "_size", "_wait")
+    _state_attributes = ()  # for `capture` to watch
 
     def __init__(self, size: int = 1) -> None:
         self._entries: list[tuple[Any, Any, Plan]] = []

@@ -35,6 +35,7 @@ from marlx._ops.network import (
     why_unfused,
 )
 from marlx._ops.network_call import KEY_LIMIT, NetworkCall, team_batch_norm
+from marlx._ops.operators import LAUNCHES
 from marlx._ops.prepared import PreparedCall, PreparedLayers, prepare
 from marlx._ops.recurrent import recurrent
 from marlx._ops.registration import OPERATORS, UNDISPATCHED
@@ -74,6 +75,7 @@ __all__ = [
     "IDENTITY",
     "IMAGES",
     "KEY_LIMIT",
+    "LAUNCHES",
     "LSTM",
     "MAX_AXIS_SIZE",
     "MAX_ELEMENTS",

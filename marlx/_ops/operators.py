@@ -4,7 +4,7 @@ They have no autograd of their own: they only ever run inside `autograd.Fused`, 
 gradient to give.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from marlx._ops.kernel import Kernel, Tensors, required
 from marlx._ops.slots import OPERATOR_SCHEMA, Settings, from_arguments, to_arguments
 
 library = torch.library.Library("marlx", "DEF")
+# The operators that this module defines, and what each one runs.
+LAUNCHES: dict[Any, Callable[..., list[Tensor]]] = {}
 
 
 def forward(
@@ -77,3 +79,4 @@ def define(kernel: Kernel) -> None:
         )
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"marlx::{name}", fake, lib=library)
+        LAUNCHES[getattr(torch.ops.marlx, name).default] = run

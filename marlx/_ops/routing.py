@@ -13,7 +13,7 @@ from marlx._ops import cuda_check
 from marlx._ops.call_log import observers
 from marlx._ops.extension import native
 from marlx._ops.kernel import Tensors
-from marlx._torch import context, forward_ad_active, is_exporting
+from marlx._torch import context, current_recorder, forward_ad_active, is_exporting
 
 
 class Route(NamedTuple):
@@ -40,7 +40,7 @@ def choose(tensors: Tensors, inside_operator: bool = False) -> Route:
     if forward_ad_active():
         return Route(False, "forward-mode differentiation")
     traced = context.dispatch_modes() > 0
-    if traced and not inside_operator:
+    if traced and not inside_operator and current_recorder() is None:
         return Route(False, "a dispatch mode, such as make_fx, is watching")
     if context.transforms_active():
         if inside_operator or _beyond_vmap():
@@ -87,17 +87,21 @@ def choose_backward(grads: Tensors, forward: Route) -> Route:
 
 
 def is_eager(allow_vmap: bool = False) -> bool:
-    """Whether operations simply run: nothing traces, watches or transforms them."""
+    """Whether operations simply run: nothing but `capture` traces, watches or transforms them."""
     if is_dynamo_compiling() or context is None:
         return False
-    if context.dispatch_modes() or forward_ad_active() or is_exporting():
+    if context.dispatch_modes() and current_recorder() is None:
+        return False
+    if forward_ad_active() or is_exporting():
         return False
     return not context.transforms_active() or (allow_vmap and not _beyond_vmap())
 
 
 def is_plain_inference() -> bool:
     """Whether a call on ordinary CPU tensors needs nothing but the kernel."""
-    return is_eager() and not (is_grad_enabled() or is_autocast_enabled("cpu") or observers)
+    return is_eager() and not (
+        is_grad_enabled() or is_autocast_enabled("cpu") or observers or context.dispatch_modes()
+    )
 
 
 def _beyond_vmap() -> bool:

@@ -40,6 +40,7 @@ class Members:
         *("_aliases", "_home", "_is_running", "_layout", "_loans", "_tensors", "are_exposed"),
         *("everyone", "has_tensor_hooks", "holder", "irregular", "lock", "modules", "sets"),
     )
+    _state_attributes = ("modules",)  # for `capture` to watch
 
     def __init__(self, modules: list[nn.Module], sets: dict[str, Sets]) -> None:
         self.modules, self.sets = modules, sets

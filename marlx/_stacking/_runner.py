@@ -21,6 +21,7 @@ _MOST_MEMBERS_FOR_LOOPED_LAYERS = 8
 
 class Runner:
     __slots__ = ("_chains", "_plans", "_warm_up", "members")
+    _state_attributes = ("members",)  # for `capture` to watch
 
     def __init__(self, members: Members) -> None:
         self.members = members

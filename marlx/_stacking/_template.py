@@ -22,6 +22,7 @@ from marlx._stacking._runner import Runner
 class TemplateTeam:
     __slots__ = ("_changed_inside", "_kept", "_runner", "_seen", "_snapshot")
 
+    _state_attributes = ("_runner",)  # for `capture` to watch
     _changed_inside: dict[tuple[str, str], Callable[[], bool]]
 
     @staticmethod

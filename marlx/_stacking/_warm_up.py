@@ -5,6 +5,7 @@ do is counted, never timed, so that a seed gives the same run again.
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -80,11 +81,17 @@ class WarmUp:
         mode = self._modes.get(key) or self._modes.setdefault(key, _Mode(due=_WORK_BEFORE_TRACING))
         mode.calls += 1
         is_urgent = _ops.is_explaining()
+        recorder = None if _torch.context is None else _torch.current_recorder()
+        if recorder is not None:
+            if recorder.is_rehearsal:  # in which `capture` must see the members' own code run
+                return None
+            mode.work = mode.due  # the recording will be replayed many times
         if not mode.programs and not is_urgent and not self._is_due(mode, inputs):
             return None
         reason = _obstacle(self._members, inputs)
         if not reason:
-            found = _outside_vmap(lambda: self._find(mode, tensors, inputs, is_urgent))
+            with nullcontext() if recorder is None else recorder.paused():
+                found = _outside_vmap(lambda: self._find(mode, tensors, inputs, is_urgent))
             if not isinstance(found, str):
                 program, example = found
                 mode.served += len(inputs.agents)

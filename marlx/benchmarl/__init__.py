@@ -9,11 +9,13 @@ except ImportError as error:
     )
     raise
 
+from marlx.benchmarl._capture import Capture
 from marlx.benchmarl._conversion import convert  # noqa: F401  (for marlx.accelerate)
 from marlx.benchmarl._feedforward import Cnn, CnnConfig, Deepsets, DeepsetsConfig, Mlp, MlpConfig
 from marlx.benchmarl._recurrent import Gru, GruConfig, Lstm, LstmConfig
 
 __all__ = [
+    "Capture",
     "Cnn",
     "CnnConfig",
     "Deepsets",

@@ -24,6 +24,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import OverrideParseException
 from omegaconf import DictConfig
 
+from marlx.benchmarl._capture import Capture
+
 # BenchMARL's own defaults need a wandb account, a display and a video encoder.
 _OFFLINE_DEFAULTS = ("experiment.loggers=[csv]", "experiment.render=false")
 
@@ -47,6 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for config, folder in zip(configs, folders, strict=True):
         with _one_line_errors(parser, "cannot build the experiment"):
             experiment = _load_experiment(config, folder)
+        if options.capture:
+            callback = Capture()
+            callback.experiment = experiment
+            callback.on_setup()
         print(f"Writing to {experiment.folder_name}", flush=True)
         experiment.run()
 
@@ -74,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
         "--multirun",
         action="store_true",
         help="run each combination of values such as seed=0,1 in turn, in multirun/DATE/TIME",
+    )
+    parser.add_argument(
+        "--capture", action="store_true", help="replay the updates with marlx.capture"
     )
     return parser
 

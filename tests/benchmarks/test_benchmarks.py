@@ -47,12 +47,12 @@ def avx2_processor(monkeypatch):
         *product(["threads", "scaling", "bfloat16", "denormals"], ["3x5x1x7x9", "2x5x3x7x9"]),
     ],
 )
-def test_every_contender_agrees_with_the_reference(suite, shape, settings):
+def test_every_contender_agrees_with_the_reference(suite, shape, settings, compilations):
     module = suites.load(suite)
     for case in module.cases(suites.parse_shape(shape, type(module.SHAPES[0])), settings):
         for name, _, prepare in case.contenders:
             # JAX starts threads, which later tests would fork: it runs in the slow test.
-            if name not in {*COMPILED, "jax"}:
+            if name not in {*COMPILED, "torchrl+compile", "jax"}:
                 with torch.set_grad_enabled(case.needs_grad):
                     error, _ = check(name, prepare(), settings)
                 assert error < (0.1 if suite == "bfloat16" else 1e-4)

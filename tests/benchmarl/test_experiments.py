@@ -44,7 +44,7 @@ def model(package, name):
 
 @pytest.fixture
 def experiment(tmp_path):
-    def build(algorithm, policy, critic=None, task=None, **changes):
+    def build(algorithm, policy, critic=None, task=None, callbacks=(), **changes):
         settings = TINY | {"save_folder": str(tmp_path)} | changes
         algorithm = getattr(algorithms, f"{algorithm}Config").get_from_yaml()
         if hasattr(algorithm, "share_param_critic"):
@@ -55,7 +55,7 @@ def experiment(tmp_path):
         else:
             algorithm.use_tanh_normal = False  # its actions are unbounded
         config = dataclasses.replace(ExperimentConfig.get_from_yaml(), **settings)
-        return Experiment(task, algorithm, policy, 0, config, critic, [Recorder()])
+        return Experiment(task, algorithm, policy, 0, config, critic, [Recorder(), *callbacks])
 
     return build
 
@@ -63,7 +63,7 @@ def experiment(tmp_path):
 def run(experiment):
     with _ops.observe() as calls:
         experiment.run()
-    (record,) = experiment.callbacks
+    record = experiment.callbacks[0]
     record.kernels = {call.kernel for call in calls if call.fused}
     assert all(call.fused for call in calls)
     assert all(loss.isfinite().all() for losses in record.losses for loss in losses.values())
@@ -188,3 +188,20 @@ def test_checkpoints_load_and_train_on(experiment, algorithm, name, saver):
     assert len(run(loaded).losses) == 1
     if name == "Lstm":
         assert loaded.replay_buffers["agents"][:]["agents", "hidden_lstm_h_0"][-1].any()
+
+
+@pytest.mark.filterwarnings("error:marlx.capture")
+@pytest.mark.parametrize(
+    ("algorithm", "name", "changes"),
+    [("Mappo", "Gru", {}), ("Masac", "Mlp", {}), ("Qmix", "Mlp", {"soft_target_update": False})],
+)
+def test_captured_updates_give_benchmarls_losses(
+    experiment, compilations, algorithm, name, changes
+):
+    changes = changes | {"on_policy_n_minibatch_iters": 8, "off_policy_n_optimizer_steps": 8}
+    plain, captured = (
+        run(experiment(algorithm, model(marlx.benchmarl, name), callbacks=callbacks, **changes))
+        for callbacks in ([], [marlx.benchmarl.Capture()])
+    )
+    assert compilations
+    torch.testing.assert_close(captured.losses, plain.losses, rtol=1e-4, atol=1e-6)
