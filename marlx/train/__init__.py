@@ -1,4 +1,4 @@
-"""Training recipes (`mappo`, `ippo`, `masac`, `iql`, `qmix`, `apex`) and the command line (`cli`).
+"""Training recipes, which `recipes` lists, and the command line (`cli`).
 
 Nothing is imported here: `marlx info` must work without torchrl or the `train` extra.
 """

@@ -15,16 +15,25 @@ from marlx.train.errors import UsageError
 from marlx.train.metrics_file import MetricsRow, read_rows
 
 CHECKPOINT_FILE = "checkpoint.pt"
-FORMAT = 2
+FORMAT = 3
+RETIRED_SETTING = "cuda_graph"  # of formats 1 and 2. It changed no result.
 
 
-class Progress(TypedDict):
+class History(TypedDict):
+    """Of one team, or the mean of a population's."""
+
+    metrics: list[MetricsRow]
+    best: dict[str, Any] | None  # the highest eval_return so far, with its frames and its policy
+
+
+class Progress(History):
     """The state of training."""
 
     config: dict[str, Any]
     frames: int
     evaluated: int  # the frame count at the last evaluation
-    metrics: list[MetricsRow]
+    seeds: list[History]  # if there are several
+    writes_figures: bool  # False for a run from before format 3, whose CSV keeps its columns
     seconds: dict[str, float]
     policy: dict[str, Any]
     parts: dict[str, Any]  # the state_dicts of the learner, the replay and so on
@@ -32,11 +41,12 @@ class Progress(TypedDict):
 
 
 class Checkpoint(Progress):
-    """The two lists tell the run's own files from edited ones. Each ends with the newest."""
+    """The three lists tell the run's own files from edited ones. Each ends with the newest."""
 
     format: int
-    config_files: list[dict[str, Any]]  # what config.json may hold; empty for a run from Python
+    config_files: list[dict[str, Any]]  # what config.json may hold; empty if the run writes none
     policy_digests: list[str]  # the SHA-256 digests that policy.pt may have
+    best_digests: list[str]  # and best_policy.pt
 
 
 def read_checkpoint(out: Path) -> Checkpoint:
@@ -51,7 +61,10 @@ def read_checkpoint(out: Path) -> Checkpoint:
     if version == 1 and "evaluated" in saved:
         metrics = _format_1_metrics(out, saved["evaluated"])
         saved |= {"metrics": metrics, "config_files": [], "policy_digests": []}
-    if version not in (1, FORMAT) or Checkpoint.__required_keys__ - saved.keys():
+    if version in (1, 2) and "config_files" in saved and "config" in saved:
+        saved |= {"best": None, "best_digests": [], "seeds": [], "writes_figures": False}
+        saved["config"].pop(RETIRED_SETTING, None)
+    if version not in (1, 2, FORMAT) or Checkpoint.__required_keys__ - saved.keys():
         raise UsageError(f"{path} is damaged: it is not a marlx checkpoint")
     return saved
 
@@ -67,7 +80,9 @@ def _format_1_metrics(out: Path, evaluated: int) -> list[MetricsRow]:
 def check_continues(saved: Checkpoint, config: BaseConfig) -> None:
     """Refuse settings that would make the rest of the run a different experiment."""
     settings, values = settings_of(type(config)), dataclasses.asdict(config)
-    for name, before in saved["config"].items():
+    # A setting that the checkpoint lacks is newer than it, and was at its default.
+    defaults = {field.name: field.default for field in dataclasses.fields(BaseConfig)}
+    for name, before in (defaults | saved["config"]).items():
         if name not in settings:
             raise UsageError(f"the checkpoint is of another recipe, which has the setting {name}")
         if values[name] != before and not settings[name].may_change:
@@ -76,8 +91,8 @@ def check_continues(saved: Checkpoint, config: BaseConfig) -> None:
             )
 
 
-def load_policy(policy: nn.Module, saved: Checkpoint) -> None:
+def load_policy(policy: nn.Module, weights: dict[str, Any]) -> None:
     try:
-        policy.load_state_dict(saved["policy"])
+        policy.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(f"the checkpoint is of other networks: {error}") from error

@@ -1,8 +1,9 @@
-"""The `marlx` command. Only `train` and `eval` import torchrl and the `train` extra."""
+"""The `marlx` command. All but `info` import torchrl and the `train` extra."""
 
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import marlx
 from marlx.train.errors import Parser, RunError, UsageError, require
@@ -31,6 +32,8 @@ def _dispatch(argv: Sequence[str] | None) -> None:
         recipes.add_parser(name, help=summary, add_help=False).set_defaults(command=name)
     evaluation = commands.add_parser("eval", help="play a run's checkpoint", add_help=False)
     evaluation.set_defaults(command="eval")
+    plot = commands.add_parser("plot", help="draw runs' curves, over their seeds", add_help=False)
+    plot.set_defaults(command="plot")
 
     args, flags = parser.parse_known_args(argv)
     if args.command == "info":
@@ -46,5 +49,7 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     logging.getLogger("torchrl").setLevel(logging.WARNING)  # its notes break up the progress bar
     if args.command == "eval":
         run.evaluate(flags)
+    elif args.command == "plot":
+        import_module("marlx.train.plot").main(flags)
     else:
         run.train(args.command, flags)

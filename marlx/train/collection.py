@@ -33,9 +33,13 @@ def rows_of(batch: TensorDictBase, keys: Iterable[NestedKey], config: BaseConfig
     """`keys` of a batch `[*envs, steps]`, as `[frames]`, or `[chunks, chunk_steps]` for an RNN.
 
     A recurrent policy's inputs include the state it acted from, so a chunk may start anywhere.
+    Several seeds are on a second axis.
     """
     rows = batch.select(*keys, ALIVE, strict=False)
-    return rows.reshape(-1) if config.model == "mlp" else rows.reshape(-1, config.chunk_steps)
+    row = () if config.model == "mlp" else (config.chunk_steps,)
+    if config.seeds == 1:
+        return rows.reshape(-1, *row)
+    return rows.reshape(config.seeds, -1, *row).transpose(0, 1).contiguous()
 
 
 def transitions(batch: TensorDictBase, loss: LossModule, config: BaseConfig) -> TensorDictBase:

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from marlx.train import envs, memory, storage
+from marlx.train import envs, memory, storage, video
 from marlx.train.checkpoint import (
     CHECKPOINT_FILE,
     Checkpoint,
@@ -21,16 +21,18 @@ from marlx.train.checkpoint import (
     read_checkpoint,
 )
 from marlx.train.config import BaseConfig, Setting, settings_of
-from marlx.train.config_file import CONFIG_FILE, RecordedMakeEnv, Task, read_task
+from marlx.train.config_file import CONFIG_FILE, FROM_PYTHON, Task, read_task, record_of, title_of
 from marlx.train.errors import Parser, UsageError
 from marlx.train.evaluation import episode_returns
-from marlx.train.metrics import CURVE_FILE, draw_curve
+from marlx.train.metrics import CURVE_FILE
 from marlx.train.metrics_file import METRICS_FILE
 from marlx.train.networks import prepared_for
 from marlx.train.recipes import RECIPES, load_recipe
-from marlx.train.run_directory import POLICY_FILE, check_unused
+from marlx.train.run_directory import POLICY_FILE, check_unused, seed_directory
+from marlx.train.user_envs import is_users
 from marlx.train.workers import leaving_cores_to, start_envs
 
+_FILMED_EPISODES = 3
 _AGENTS = Setting(high=10_000)
 
 
@@ -52,31 +54,28 @@ def train(name: str, argv: Sequence[str]) -> None:
     make_env = task.make_env(config)
     with closing(make_env(1)) as env:
         config.check(env)
-        n_agents, actions = envs.team_size(env), envs.action_kind(env)
-    if task.actions not in (None, actions):
-        raise UsageError(f"{task.env} has only {actions} actions, got {task.actions}")
-    record = dataclasses.asdict(task) | {"agents": n_agents, "actions": actions}
-    record |= dataclasses.asdict(config)
+        record = record_of(task, config, env)
+    if task.actions not in (None, record["actions"]):
+        raise UsageError(f"{task.env} has only {record['actions']} actions, got {task.actions}")
 
     is_new_directory = out is None or not os.path.lexists(out)
     if not resume:
-        out = out or _new_directory(f"{name}-{Path(task.env).name}")
+        out = out or _new_directory(f"{name}-{Path(task.env.rpartition(':')[2]).stem}")
         check_unused(out, CONFIG_FILE, CURVE_FILE)
-    title = f"{name} on {task.env} with {n_agents} agents"
+    title = title_of(record)
     try:
         print(f"{'Resuming' if resume else 'Training'} {title}, into {out}", flush=True)
-        recipe.train(RecordedMakeEnv(make_env, record), out, config, resume)
+        recipe.train(make_env, out, config, resume)
     except KeyboardInterrupt:
         if (out / CHECKPOINT_FILE).exists():
-            again = shlex.join(["marlx", "train", name, "--out", str(out), "--resume"])
+            named = ["--env", task.env] if is_users(task.env) else []
+            again = shlex.join(["marlx", "train", name, "--out", str(out), "--resume", *named])
             print(f"To continue: {again}", flush=True)
-            draw_curve(out, title)
         raise
     finally:
         if is_new_directory:
             with suppress(OSError):
                 out.rmdir()  # works only if it is empty, as when the run never began
-    draw_curve(out, title)
     print(f"Wrote {METRICS_FILE}, {CURVE_FILE}, {POLICY_FILE} and {CHECKPOINT_FILE} to {out}")
 
 
@@ -85,7 +84,7 @@ def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[T
         _AGENTS.checked("agents", task.agents, int)
     if len(config.actions) == 1:
         task = dataclasses.replace(task, actions=config.actions[0])
-    defaults = dict(config.unvectorised) if task.env.startswith("pettingzoo/") else {}
+    defaults = {} if envs.is_vectorised(task.env) else dict(config.unvectorised)
     if flags.get("workers", 0) > 0:
         n_envs = defaults.get("n_envs", config.n_envs)
         defaults["n_envs"] = math.ceil(n_envs / flags["workers"]) * flags["workers"]
@@ -95,7 +94,7 @@ def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[T
 def _continued(
     out: Path, config_class: type[BaseConfig], about: dict[str, Any], flags: dict[str, Any]
 ) -> tuple[Task, BaseConfig]:
-    task, saved = _read_run(out)
+    task, saved = _read_run(out, about.pop("env", None))
     for name, value in about.items():
         if value != (before := getattr(task, name)):
             raise UsageError(f"{name} was {before} and cannot change on resuming, got {value}")
@@ -114,24 +113,42 @@ def evaluate(argv: Sequence[str]) -> None:
     flag("--seed", type=int, default=0, metavar="N", help="for the simulator; default: 0")
     flag("--workers", type=int, default=0, metavar="N", help="processes that step the episodes")
     flag("--device", default="cpu", help="default: cpu")
+    flag("--env", metavar="NAME", help="your own environment's file or module, once more")
+    flag("--best", action="store_true", help="the policy with the best evaluation, not the last")
+    flag(
+        "--video",
+        type=Path,
+        metavar="FILE",
+        help=f"record {_FILMED_EPISODES} episodes: .gif or .mp4",
+    )
     args = parser.parse_args(argv)
 
-    task, saved = _read_run(args.out)
+    task, saved = _read_run(args.out, args.env)
+    if saved["seeds"]:
+        first = seed_directory(args.out, 0)
+        raise UsageError(f"{args.out} has {len(saved['seeds'])} seeds: name one, such as {first}")
+    played: Any = saved["best"] if args.best else saved
+    if played is None:
+        raise UsageError(
+            f"{args.out} has no best policy yet: it is kept from the next evaluation on"
+        )
+    if args.video:
+        video.check_video(args.video)
     episodes = saved["config"]["eval_episodes"] if args.episodes is None else args.episodes
     now = {"seed": args.seed, "device": args.device, "eval_episodes": episodes}
-    now |= {"workers": args.workers, "n_envs": max(args.workers, 1), "cuda_graph": False}
+    now |= {"workers": args.workers, "n_envs": max(args.workers, 1)}
     config = _config_of(load_recipe(task.recipe).Config, saved["config"] | now)
     make_env = task.make_env(config)
     with closing(make_env(1)) as env:
-        groups = envs.groups_of(env)
+        groups, is_game = envs.groups_of(env), hasattr(env, "games")
         memory.check_fits(config.evaluation_memory(env), config.device)
     place = {"seed": args.seed, "workers": args.workers, "device": args.device}
     with closing(start_envs(make_env, episodes, **place)) as env, leaving_cores_to(args.workers):
         policy = config.make_policy(env)
-        load_policy(policy, saved)
+        load_policy(policy, played["policy"])
         returns = episode_returns(policy, prepared_for(policy, env))[:episodes]
 
-    print(f"{task.recipe} on {task.env} after {saved['frames']} frames, {episodes} episodes")
+    print(f"{task.recipe} on {task.env} after {played['frames']} frames, {episodes} episodes")
     parts = {f"return of {name}": returns[:, agents] for name, agents in groups.items()}
     for name, part in ({"return": returns} | (parts if len(parts) > 1 else {})).items():
         each = part.mean(1)
@@ -139,13 +156,30 @@ def evaluate(argv: Sequence[str]) -> None:
             f"{name}: mean {each.mean():.3f}, standard deviation {each.std(correction=0):.3f}, "
             f"from {each.min():.3f} to {each.max():.3f}"
         )
+    if args.video:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # PettingZoo draws with pygame
+        drawing = {"render_mode": "rgb_array"} if is_game else {}
+        filmed = dataclasses.replace(task, env_args=task.env_args | drawing).make_env(config)
+        with closing(start_envs(filmed, 1, seed=args.seed, device=args.device)) as env:
+            count = min(episodes, _FILMED_EPISODES)
+            frames = video.record(policy, prepared_for(policy, env), count, args.video)
+        print(f"Wrote {frames} frames to {args.video}")
 
 
-def _read_run(out: Path) -> tuple[Task, Checkpoint]:
+def _read_run(out: Path, env: str | None) -> tuple[Task, Checkpoint]:
+    """`env` is from the command line: a run's files alone must never get code imported."""
     if not os.path.exists(out / CHECKPOINT_FILE):
         raise UsageError(f"{out} holds no run: {CHECKPOINT_FILE} is missing")
     saved = read_checkpoint(out)
-    return read_task(out, saved), saved
+    task = read_task(out, saved)
+    if task.recipe not in RECIPES:
+        raise UsageError(f"{out} is of a recipe of your own: load its {POLICY_FILE} from Python")
+    if is_users(task.env) and env is None:
+        example = "FILE.py" if task.env == FROM_PYTHON else shlex.quote(task.env)
+        raise UsageError(f"{out} trained on your own code: name it again, as in --env {example}")
+    if not is_users(task.env) and env not in (None, task.env):
+        raise UsageError(f"env was {task.env} and cannot change on resuming, got {env}")
+    return dataclasses.replace(task, env=env or task.env), saved
 
 
 def _config_of(config: type[BaseConfig], values: dict[str, Any]) -> BaseConfig:
@@ -176,6 +210,20 @@ def _env_arg(text: str) -> tuple[str, Any]:
         ) from None
 
 
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected X or X,Y,..., got {text!r}") from None
+
+
+_FLAG_TYPES: dict[Any, tuple[Any, str]] = {
+    int: (int, "N"),
+    float: (float, "X"),
+    float | tuple[float, ...]: (_numbers, "X[,Y...]"),
+}
+
+
 def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
     # Flags that are not given stay out of the result: a resumed run has its own defaults.
     parser = Parser(
@@ -185,7 +233,8 @@ def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
         allow_abbrev=False,
     )
     flag = parser.add_argument
-    flag("--env", metavar="NAME", help=f"vmas/NAME or pettingzoo/NAME; default: {Task.env}")
+    kinds = "vmas/NAME, pettingzoo/NAME, FILE.py or MODULE:NAME"
+    flag("--env", metavar="NAME", help=f"{kinds}; default: {Task.env}")
     flag("--agents", type=int, metavar="N", help="default: the environment's own")
     if len(config.actions) > 1:
         flag("--actions", choices=config.actions, help="default: the environment's own")
@@ -198,13 +247,16 @@ def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
     for field, setting in settings_of(config).items():
         option, text = f"--{field.replace('_', '-')}", setting.help.replace("%", "%%")
         if types[field] is bool:
-            flag(option, action="store_true", help=text)
+            is_on = getattr(config, field)
+            flag(
+                option, action=argparse.BooleanOptionalAction if is_on else "store_true", help=text
+            )
             continue
         text += f"; default: {getattr(config, field)!r}"
         if field in config.unvectorised:
             text += f", on PettingZoo {config.unvectorised[field]}"
         if setting.high is not None:
             text += f"; at most {setting.high}"
-        kind = types[field] if types[field] in (int, float) else str
-        flag(option, type=kind, metavar={int: "N", float: "X", str: "NAME"}[kind], help=text)
+        kind, example = _FLAG_TYPES.get(types[field], (str, "NAME"))
+        flag(option, type=kind, metavar=example, help=text)
     return parser

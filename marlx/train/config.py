@@ -12,10 +12,14 @@ from torchrl.envs import EnvBase
 
 from marlx.train import envs, memory, networks
 from marlx.train.errors import UsageError
+from marlx.train.loggers import LOGGERS, require_logger
+from marlx.train.population import for_each_seed
 
 # What torch can hold: an int64, and about the largest float32.
 _LARGEST = {int: 2**63 - 1, float: 1e38}
 MAX_WORKERS = 1_000
+MAX_SEEDS = 1_000
+_MAX_WIDTH = 65_536
 MAX_COUNT = 1_000_000  # of environments, steps or passes
 _TRAINING_BYTES = 16  # for each weight: itself, its gradient and Adam's two moments, in float32
 
@@ -67,12 +71,18 @@ class BaseConfig:
 
     frames: int = setting(200_000, "length of the run, rounded up to batches", may_change=True)
     seed: int = setting(0, "for weights, exploration and simulator", low=0, high=2**32 - 1)
+    seeds: int = setting(1, "independent teams that train side by side", high=MAX_SEEDS)
     nets: str = setting("marlx", "whose MLP and CNN to use: marlx or torchrl")
     model: str = setting("mlp", "the policy: mlp, lstm or gru")
     share_params: bool = setting(False, "one set of weights for all agents")
-    hidden: int = setting(128, "width of the two hidden layers", high=65_536)
+    hidden: int = setting(128, "width of the hidden layers", high=_MAX_WIDTH)
+    critic_hidden: int = setting(0, "their width in a critic; 0: the same", low=0, high=_MAX_WIDTH)
+    depth: int = setting(2, "number of hidden layers", high=100)
+    activation: str = setting("tanh", f"after each of them: {', '.join(networks.ACTIVATIONS)}")
+    norm: str = setting("none", f"before each activation: {', '.join(networks.NORMS)}")
     device: str = setting("cpu", "cpu, cuda or cuda:N", may_change=True)
-    cuda_graph: bool = setting(False, "run each update as a CUDA graph")
+    capture: bool = setting(True, "replay the updates, where that repays", may_change=True)
+    logger: str = setting("none", "none, tensorboard or wandb", may_change=True)
     workers: int = setting(
         0, "processes that step the environments", low=0, high=MAX_WORKERS, may_change=True
     )
@@ -80,7 +90,10 @@ class BaseConfig:
     steps: int = setting(100, "steps of each environment in a batch", high=MAX_COUNT)
     chunk_steps: int = setting(10, "how far gradients flow back through a recurrent policy")
     minibatch_frames: int = setting(256, "frames in one update")
-    lr: float = setting(1e-3, "Adam's step size")
+    lr: float | tuple[float, ...] = setting(
+        1e-3, "Adam's step size, or one for each seed", may_change=True
+    )
+    lr_schedule: str = setting("constant", "constant, or linear: down to 0 at the end")
     max_grad_norm: float = setting(5.0, "the clip on the whole gradient")
     gamma: float = setting(0.99, "discount", low=0, high=1)
     eval_episodes: int = setting(100, "episodes in one evaluation", high=MAX_COUNT, may_change=True)
@@ -92,7 +105,16 @@ class BaseConfig:
             if kinds[name] in (int, float):
                 value = rules.checked(name, getattr(self, name), kinds[name])
                 object.__setattr__(self, name, value)  # the class is frozen
+        self._check_learning_rates()
         networks.check_networks(self.model, self.nets)
+        for name, choices in (
+            ("activation", networks.ACTIVATIONS),
+            ("norm", networks.NORMS),
+            ("lr_schedule", ("constant", "linear")),
+            ("logger", LOGGERS),
+        ):
+            if (value := getattr(self, name)) not in list(choices):
+                raise UsageError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
         if self.steps % self.row_frames:
             raise UsageError(
                 f"chunk_steps must divide steps ({self.steps}), got {self.chunk_steps}"
@@ -105,8 +127,26 @@ class BaseConfig:
             raise UsageError(
                 f"device must be one of {', '.join(devices)} here, got {self.device!r}"
             )
-        if self.cuda_graph and self.device == "cpu":
-            raise UsageError("cuda_graph needs a CUDA device, got cpu")
+
+    def _check_learning_rates(self) -> None:
+        given = self.lr if isinstance(self.lr, tuple | list) else [self.lr]
+        if len(given) not in (1, self.seeds):
+            raise UsageError(
+                f"lr must be one number, or one for each seed (seeds is {self.seeds}), "
+                f"got {len(given)}"
+            )
+        rates = tuple(Setting().checked("lr", rate, float) for rate in given)
+        object.__setattr__(self, "lr", rates if len(rates) > 1 else rates[0])
+
+    @property
+    def learning_rates(self) -> tuple[float, ...]:
+        """Each seed's."""
+        return self.lr if isinstance(self.lr, tuple) else (self.lr,) * self.seeds
+
+    @property
+    def planned_updates(self) -> float:
+        """About how many the whole run takes."""
+        return 0
 
     @property
     def env_device(self) -> str:
@@ -125,23 +165,41 @@ class BaseConfig:
     @property
     def team(self) -> dict[str, Any]:
         """The arguments that everything in `networks` takes."""
-        return {"nets": self.nets, "hidden": self.hidden, "share_params": self.share_params}
+        names = ("nets", "hidden", "depth", "activation", "norm", "share_params")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def critic(self) -> dict[str, Any]:
+        """As `team`, for the critics."""
+        return self.team | {"hidden": self.critic_hidden or self.hidden}
 
     def make_policy(self, env: EnvBase) -> nn.Module:
+        """For all seeds."""
+        return for_each_seed(lambda: self.make_team(env), self.seeds)
+
+    def make_team(self, env: EnvBase) -> nn.Module:
+        """The policy of one seed."""
         return networks.make_policy(env, model=self.model, **self.team)
 
     def check(self, env: EnvBase) -> None:
         """Refuse an environment that these settings cannot learn."""
         kind = envs.action_kind(env)
         if kind not in self.actions:
-            others = "masac" if kind == "continuous" else "iql, qmix, apex"
+            others = "masac, maddpg" if kind == "continuous" else "iql, qmix, vdn, apex"
             raise UsageError(
                 f"this recipe needs {self.actions[0]} actions, and the environment's are {kind}; "
                 f"choose from mappo, ippo, {others}"
             )
         if self.share_params and envs.has_opponents(env):
             raise UsageError("share_params would give opponents the same weights: leave it out")
-        memory.check_fits(self.training_memory(env), self.device)
+        require_logger(self.logger)
+        needs = self.training_memory(env)
+        if self.seeds > 1:
+            needs = {
+                f"{part} for {self.seeds} seeds": size * (1 if "processes" in part else self.seeds)
+                for part, size in needs.items()
+            }
+        memory.check_fits(needs, self.device)
 
     def evaluation_memory(self, env: EnvBase) -> dict[str, int]:
         """Lower bounds in bytes, for `memory.check_fits`. `env` has a batch of one."""
@@ -154,8 +212,8 @@ class BaseConfig:
     def training_memory(self, env: EnvBase) -> dict[str, int]:
         """As `evaluation_memory`, for a whole run."""
         agents = envs.team_size(env)
-        copies = self.trained_networks * (1 if self.share_params else agents)
-        weights = copies * self.hidden**2 * _TRAINING_BYTES
+        layer = self.hidden**2 + (self.trained_networks - 1) * self.critic["hidden"] ** 2
+        weights = (1 if self.share_params else agents) * (self.depth - 1) * layer * _TRAINING_BYTES
         batch = self.n_envs * self.steps * memory.frame_bytes(env)
         update = self.update_frames * (
             memory.observation_bytes(env) + 2 * self._activation_bytes(env)
@@ -182,7 +240,7 @@ class QConfig(BaseConfig):
 
     actions: ClassVar[tuple[str, ...]] = ("discrete",)
 
-    def make_policy(self, env: EnvBase) -> nn.Module:
+    def make_team(self, env: EnvBase) -> nn.Module:
         return networks.make_q_policy(env, model=self.model, **self.team)
 
 
@@ -205,6 +263,10 @@ class ReplayConfig(BaseConfig):
     @property
     def update_frames(self) -> int:
         return self.minibatch_frames
+
+    @property
+    def planned_updates(self) -> float:
+        return self.frames / (self.n_envs * self.steps) * self.updates
 
     def training_memory(self, env: EnvBase) -> dict[str, int]:
         replay = memory.replay_needs(env, self.frames, self.buffer_frames, self.buffer_gigabytes)

@@ -1,7 +1,8 @@
-"""`config.json`: the command line's record of a run. Resuming checks it against the checkpoint."""
+"""`config.json`: a run's task and settings. Resuming checks it against the checkpoint."""
 
 import dataclasses
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marlx.train import envs, storage
-from marlx.train.checkpoint import Checkpoint
+from marlx.train.checkpoint import RETIRED_SETTING, Checkpoint
 from marlx.train.config import BaseConfig, settings_of
 from marlx.train.errors import UsageError
-from marlx.train.recipes import RECIPES, load_recipe
+from marlx.train.recipes import RECIPES, load_recipe, recipe_of
 from marlx.train.workers import MakeEnv
 
 CONFIG_FILE = "config.json"
+FROM_PYTHON = "python:make_env"  # stands for an environment that has no name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +42,22 @@ class Task:
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class RecordedMakeEnv:
-    """A `make_env` that carries the content of `config.json` through any recipe to its `Run`."""
+def task_of(make_env: MakeEnv, config: BaseConfig) -> Task:
+    """With the environment's name and arguments if `make_env` is `envs.make_env` with those."""
+    recipe = recipe_of(type(config))
+    if isinstance(make_env, partial) and make_env.func is envs.make_env and make_env.args:
+        options = dict(make_env.keywords.get("options") or {})
+        with suppress(TypeError, ValueError):  # which json raises for what it cannot hold
+            return Task(recipe, make_env.args[0], env_args=json.loads(json.dumps(options)))
+    return Task(recipe, FROM_PYTHON)
 
-    make_env: MakeEnv
-    record: dict[str, Any]
 
-    def __call__(self, n_envs: int) -> EnvBase:
-        return self.make_env(n_envs)
+def record_of(task: Task, config: BaseConfig, env: EnvBase) -> dict[str, Any]:
+    """The content of `config.json`."""
+    found = {"agents": envs.team_size(env), "actions": envs.action_kind(env)}
+    settings = dataclasses.asdict(config)
+    settings["lr"] = list(config.lr) if isinstance(config.lr, tuple) else config.lr
+    return dataclasses.asdict(task) | found | settings
 
 
 def write_record(out: Path, record: dict[str, Any]) -> None:
@@ -73,7 +82,7 @@ def read_record(out: Path) -> dict[str, Any] | None:
 def read_task(out: Path, saved: Checkpoint) -> Task:
     """The task of the run in `out`. Raises if `config.json` was edited."""
     found = read_record(out)
-    written = saved["config_files"] or [_reconstructed(out, found, saved)]
+    written = _records_of(out, saved)
     if found is not None and all(_changed_fields(record, found) for record in written):
         before, name = written[-1], _changed_fields(written[-1], found)[0]
         was, now = (
@@ -85,6 +94,17 @@ def read_task(out: Path, saved: Checkpoint) -> Task:
             "only flags change settings, as in --resume --frames N"
         )
     return Task(**{field.name: written[-1][field.name] for field in dataclasses.fields(Task)})
+
+
+def continued_record(out: Path, saved: Checkpoint, record: dict[str, Any]) -> dict[str, Any]:
+    """`record` in the form of the run's: a setting that is newer stays out while at its default."""
+    before = _records_of(out, saved)[-1]
+    defaults = {field.name: field.default for field in dataclasses.fields(BaseConfig)}
+    return before | {k: v for k, v in record.items() if k in before or v != defaults.get(k)}
+
+
+def _records_of(out: Path, saved: Checkpoint) -> list[dict[str, Any]]:
+    return saved["config_files"] or [_reconstructed(out, read_record(out), saved)]
 
 
 def _changed_fields(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -106,5 +126,10 @@ def _reconstructed(out: Path, found: dict[str, Any] | None, saved: Checkpoint) -
             raise UsageError(f"{out / CONFIG_FILE} was edited: {name} cannot be {value!r}")
     # Format 1 wrote the file before the checkpoint, so these may differ without any edit.
     settings = settings_of(load_recipe(found["recipe"]).Config)
-    changeable = [name for name in settings if settings[name].may_change and name in found]
-    return saved["config"] | {name: found[name] for name in [*kinds, *changeable]}
+    changeable = [name for name in settings if settings[name].may_change and name != "lr"]
+    own = [*kinds, *changeable, RETIRED_SETTING]
+    return saved["config"] | {name: found[name] for name in own if name in found}
+
+
+def title_of(record: dict[str, Any]) -> str:
+    return "{recipe} on {env} with {agents} agents".format_map(record)

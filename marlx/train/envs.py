@@ -4,21 +4,20 @@ A recipe takes any torchrl environment with a batch dimension, the entries in `k
 that end.
 """
 
-import contextlib
-import io
+import inspect
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.data import Bounded, Categorical, Composite, MultiCategorical
-from torchrl.envs import EnvBase, MarlGroupMapType, StepCounter, VmasEnv
+from torchrl.data import Bounded, Categorical, MultiCategorical
+from torchrl.envs import EnvBase, SerialEnv
 
+from marlx.train import user_envs
 from marlx.train.errors import UsageError, require
 from marlx.train.keys import ACTION, ALIVE, DONE, OBSERVATION, REWARD, TERMINATED, TIMED_OUT
-from marlx.train.random_streams import VmasStream
 
 EPISODE_STEPS = 100  # BenchMARL's limit for balance and most other VMAS tasks
 _OPPONENTS = {"adversary", "eve"}  # group names in VMAS and MPE
@@ -34,111 +33,96 @@ def make_env(
     device: str = "cpu",
     options: Mapping[str, Any] | None = None,
 ) -> EnvBase:
-    """`n_envs` copies of `vmas/NAME` or `pettingzoo/NAME`, as one environment `[n_envs]`.
+    """`n_envs` copies of an environment, as one environment `[n_envs]`.
 
     Args:
+        name: `vmas/NAME`, `pettingzoo/NAME`, or your own: `FILE.py[:NAME]` or `MODULE:NAME`.
         n_agents: the team's size, or None for the environment's own.
         actions: "continuous" or "discrete", granted where the environment has both.
         device: where VMAS simulates. PettingZoo runs on the CPU.
         options: more arguments for the scenario or game.
     """
     family, _, task = name.partition("/")
-    if family == "vmas":
+    options = dict(options or {})
+
+    def in_vmas(scenario: Any) -> EnvBase:
+        from marlx.train.vmas_env import make_scenarios
+
+        settings = n_envs, n_agents, seed, actions, device, options, EPISODE_STEPS
+        return make_scenarios(name, scenario, *settings)
+
+    if user_envs.is_users(name):
+        factory = user_envs.find_factory(name)
+        env = (
+            in_vmas(factory())
+            if _is_scenario(factory)
+            else _users(name, factory, n_envs, seed, options)
+        )
+    elif family == "vmas":
         require("vmas", "train")
-        env = _vmas(task, n_envs, n_agents, seed, actions, device, dict(options or {}))
+        from marlx.train.vmas_env import SCENARIOS
+
+        if task not in SCENARIOS:
+            choices = ", ".join(f"vmas/{known}" for known in SCENARIOS)
+            raise UsageError(f"unknown environment {name!r}; choose from {choices}")
+        env = in_vmas(task)
     elif family == "pettingzoo":
         for package in ("pettingzoo", "mpe2"):
             require(package, "pettingzoo")
         from marlx.train.games import make_registered
 
-        env = make_registered(task, n_envs, n_agents, seed, actions, dict(options or {}))
+        env = make_registered(task, n_envs, n_agents, seed, actions, options)
     else:
         raise UsageError(
             f"unknown environment {name!r}; choose vmas/NAME or pettingzoo/NAME, "
-            "such as vmas/balance or pettingzoo/simple_spread"
+            "such as vmas/balance or pettingzoo/simple_spread, or FILE.py or MODULE:NAME"
         )
     if n_agents not in (None, team_size(env)):
         raise UsageError(f"{name} has a team of {team_size(env)}, got {n_agents}")
     return env
 
 
-class _OwnStreamVmasEnv(VmasEnv):
-    """In plain VMAS, seeding or stepping one environment changes the draws of all others."""
-
-    def __init__(self, scenario: str, **options: Any) -> None:
-        stream = VmasStream(0)  # VMAS goes on to seed it
-        with stream.active():
-            super().__init__(scenario, **options)
-        self._stream = stream
-
-    def _set_seed(self, seed: int | None) -> None:
-        with self._stream.active():
-            super()._set_seed(seed)
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        with self._stream.active():
-            return super()._reset(tensordict, **kwargs)
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        with self._stream.active():
-            return super()._step(tensordict)
-
-
-def _vmas(
-    scenario: str,
-    n_envs: int,
-    n_agents: int | None,
-    seed: int,
-    actions: str | None,
-    device: str,
-    options: dict[str, Any],
+def _users(
+    name: str, factory: Callable[..., Any], n_envs: int, seed: int, options: dict[str, Any]
 ) -> EnvBase:
-    name = f"vmas/{scenario}"
-    # VMAS imports gym, which prints a notice about its own retirement.
-    with contextlib.redirect_stderr(io.StringIO()):
-        names = [f"vmas/{known}" for known in sorted(VmasEnv.available_envs)]
-    if name not in names:
-        raise UsageError(f"unknown environment {name!r}; choose from {', '.join(names)}")
-
-    request = " and ".join(
-        [f"a team of {n_agents}"] * (n_agents is not None) + [str(options)] * bool(options)
-    )
-    # VMAS's own max_steps would report the time limit as a termination, and stop bootstrapping.
-    max_steps = options.pop("max_steps", None)
-    max_steps = EPISODE_STEPS if max_steps is None else max_steps
-    if not isinstance(max_steps, int) or not 0 < max_steps < 2**63:
-        raise UsageError(f"max_steps must be a whole number above 0, got {max_steps!r}")
-    if n_agents is not None:
-        options["n_agents"] = n_agents
+    """A PettingZoo or torchrl environment. With a parameter `n_envs`, `factory` makes the batch."""
+    signature = inspect.signature(factory)
+    options = options | ({"n_envs": n_envs} if "n_envs" in signature.parameters else {})
     try:
-        with warnings.catch_warnings():
-            # Scenarios only warn of arguments that they ignore. The caller checks n_agents.
-            warnings.filterwarnings("error", "Scenario kwargs")
-            warnings.filterwarnings("ignore", r"Scenario kwargs: {'n_agents': \d+}")
-            # With no room for the agents, VMAS warns and goes on searching for ever.
-            warnings.filterwarnings("error", "It is taking many iterations to spawn")
-            env = _OwnStreamVmasEnv(
-                scenario,
-                num_envs=n_envs,
-                seed=seed,
-                device=device,
-                continuous_actions=actions != "discrete",
-                group_map=MarlGroupMapType.ALL_IN_ONE_GROUP,
-                **options,
-            )
-    except UserWarning as error:
-        fault = "has no room for" if "spawn" in str(error) else "does not take"
-        raise UsageError(f"{name} {fault} {request}") from error
-    except (AssertionError, TypeError, ValueError) as error:  # how scenarios refuse arguments
-        reason = f": {error}" if str(error) else ""
-        raise UsageError(f"{name} refuses {request or 'to start'}{reason}") from error
+        signature.bind(**options)
+    except TypeError as error:
+        raise UsageError(f"{name} does not take {options or 'an empty call'}: {error}") from error
+    make = partial(factory, **options)
+    env = make()
+    kind = user_envs.kind_of(type(env))
+    if kind == "pettingzoo":
+        from marlx.train.pettingzoo_env import Games
 
-    if env.het_specs or isinstance(env.observation_spec[OBSERVATION], Composite):
-        raise UsageError(
-            f"{name} does not fit: on VMAS the recipes need the same flat observation and the "
-            "same actions for all agents"
-        )
-    return env.append_transform(StepCounter(max_steps))
+        env.close()
+        return Games(make, n_envs, seed)
+    if kind != "torchrl":
+        raise UsageError(f"{name} must be {user_envs.CHOICES}, got a {type(env).__name__}")
+    if not env.batch_size:
+        env.close(raise_if_closed=False)
+        env = SerialEnv(n_envs, make)
+    if env.batch_size != (n_envs,):
+        raise UsageError(f"{name} must have no batch or n_envs, got {list(env.batch_size)}")
+    found = [*env.observation_keys, *env.action_keys, *env.reward_keys]
+    if missing := [key for key in (OBSERVATION, ACTION, REWARD) if key not in found]:
+        raise UsageError(f"{name} must have the entries {missing}, got {found}")
+    return env
+
+
+def is_vectorised(name: str) -> bool:
+    """Whether many copies of the environment cost little more than one."""
+    if not user_envs.is_users(name):
+        return not name.startswith("pettingzoo/")
+    factory = user_envs.find_factory(name)
+    return _is_scenario(factory) or "n_envs" in inspect.signature(factory).parameters
+
+
+def _is_scenario(factory: Any) -> bool:
+    return isinstance(factory, type) and user_envs.kind_of(factory) == "vmas"
 
 
 def team_size(env: EnvBase) -> int:

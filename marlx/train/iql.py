@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tensordict import NestedKey
 from tensordict.nn import TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase
@@ -17,7 +15,8 @@ from marlx.train.config import QConfig, ReplayConfig, setting
 from marlx.train.errors import UsageError
 from marlx.train.keys import ACTION, ACTION_VALUE, DONE, REWARD, TERMINATED, VALUE
 from marlx.train.learner import Learner
-from marlx.train.networks import epsilon_greedy
+from marlx.train.loggers import Callback
+from marlx.train.networks import epsilon_greedy, writing_only
 from marlx.train.replay import Replay
 from marlx.train.run import Run
 from marlx.train.workers import MakeEnv
@@ -46,29 +45,24 @@ def make_loss(env: EnvBase, policy: nn.Module, config: QConfig) -> DQNLoss:
     return loss
 
 
-def values_of(policy: Any) -> TensorDictSequential:
-    """`policy` as a loss calls it: it must not overwrite the next recurrent state in the batch.
-
-    The target network starts from that stored state.
-    """
-    written: list[NestedKey] = [ACTION, ACTION_VALUE, VALUE]
-    # Without inplace, every key that the input has is written back too.
-    return TensorDictSequential(*policy.module, selected_out_keys=written, inplace=True)
+def values_of(policy: nn.Module) -> TensorDictSequential:
+    return writing_only([ACTION, ACTION_VALUE, VALUE], policy)
 
 
 def train(
     make_env: MakeEnv,
-    out: Path,
+    out: Path | str,
     config: Config,
     resume: bool = False,
     make_loss: Callable[[EnvBase, nn.Module, Config], LossModule] = make_loss,
+    callback: Callback | None = None,
 ) -> nn.Module:
     """Train on `make_env(n_envs)`, write the run to `out`, and return the policy."""
-    with Run(make_env, out, config, resume) as run:
+    with Run(make_env, out, config, resume, callback) as run:
         env = run.make_env(config.n_envs)
         policy = config.make_policy(env)
         loss = make_loss(env, policy, config)
-        learner, replay = Learner(loss, config, config.tau), Replay(out, config)
+        learner, replay = Learner(loss, config, config.tau), Replay(run.out, config)
         batches = math.ceil(config.epsilon_frames / (config.n_envs * config.steps))
         epsilon = epsilon_greedy(env, config.epsilon_start, config.epsilon_end, batches)
         collector = make_collector(env, TensorDictSequential(policy, epsilon), steps=config.steps)

@@ -2,22 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
+from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss, ValueEstimators
 
 from marlx.train.collection import make_collector, rows_of
 from marlx.train.config import MAX_COUNT, BaseConfig, setting
-from marlx.train.envs import action_kind
-from marlx.train.errors import UsageError
 from marlx.train.keys import ACTION, ALIVE, DONE, OBSERVATION, REWARD, TERMINATED, VALUE
 from marlx.train.learner import Learner
+from marlx.train.loggers import Callback
 from marlx.train.networks import make_critic
+from marlx.train.population import for_each_seed
 from marlx.train.run import Run
 from marlx.train.workers import MakeEnv
 
@@ -47,16 +49,20 @@ class Config(BaseConfig):
     entropy_coeff: float = setting(1e-4, "weight of the entropy bonus", low=0)
     lmbda: float = setting(0.9, "GAE's lambda", low=0, high=1)
 
-    def check(self, env: EnvBase) -> None:
-        super().check(env)
-        # torchrl reads a discrete entropy back to test it, which a graph cannot do.
-        if self.cuda_graph and self.entropy_coeff and action_kind(env) == "discrete":
-            raise UsageError("cuda_graph with discrete actions needs entropy_coeff 0")
+    @property
+    def planned_updates(self) -> float:
+        return self.frames * self.epochs / self.update_frames
 
 
-def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) -> nn.Module:
+def train(
+    make_env: MakeEnv,
+    out: Path | str,
+    config: Config,
+    resume: bool = False,
+    callback: Callback | None = None,
+) -> nn.Module:
     """Train on `make_env(n_envs)`, write the run to `out`, and return the policy."""
-    with Run(make_env, out, config, resume) as run:
+    with Run(make_env, out, config, resume, callback) as run:
         env = run.make_env(config.n_envs)
         policy: Any = config.make_policy(env)
         loss = make_loss(env, policy, config)
@@ -64,20 +70,22 @@ def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) ->
         collector = make_collector(env, policy, steps=config.steps)
         keys = [*policy.in_keys, *policy.log_prob_keys, ACTION, "advantage", "value_target"]
 
-        for batch in run.monitored(collector, policy, learner=learner):
-            rows = rows_of(with_advantages(batch, loss), keys, config)
+        for batch in run.monitored(collector, policy, ["approx_kl"], learner=learner):
+            rows = rows_of(with_advantages(batch, loss, config.seeds), keys, config)
             size = min(config.minibatch_rows, len(rows))
             for _ in range(config.epochs):
                 shuffled = rows[torch.randperm(len(rows))[: len(rows) // size * size]]
                 for minibatch in shuffled.split(size):
                     learner.update(minibatch)
+            run.figures.add("approx_kl", *divergence(policy, shuffled[:size], config.seeds))
     return policy
 
 
 def make_loss(env: EnvBase, policy: nn.Module, config: Config) -> ClipPPOLoss:
+    critic = partial(make_critic, env, [OBSERVATION], centralized=config.centralized)
     loss = ClipPPOLoss(
         policy,
-        make_critic(env, [OBSERVATION], centralized=config.centralized, **config.team),
+        for_each_seed(lambda: critic(**config.critic), config.seeds),
         clip_epsilon=config.clip_epsilon,
         entropy_bonus=config.entropy_coeff > 0,
         entropy_coeff=config.entropy_coeff,
@@ -92,16 +100,30 @@ def make_loss(env: EnvBase, policy: nn.Module, config: Config) -> ClipPPOLoss:
 
 
 @torch.no_grad()
-def with_advantages(batch: TensorDictBase, loss: ClipPPOLoss) -> TensorDictBase:
+def with_advantages(batch: TensorDictBase, loss: ClipPPOLoss, seeds: int = 1) -> TensorDictBase:
     """`batch` as `[envs, steps]`, with each agent's advantages standardised over its own life."""
-    batch = batch.reshape(-1, batch.shape[-1])
-    calls = min(len(batch), math.ceil(batch[OBSERVATION].numel() / _CRITIC_INPUTS))
-    parts = [loss.value_estimator(part) for part in batch.chunk(calls)]
-    batch["value_target"] = torch.cat([part["value_target"] for part in parts])
-    advantage = torch.cat([part["advantage"] for part in parts])
+    batch = batch.reshape(seeds, -1, batch.shape[-1])
+    calls = min(batch.shape[1], math.ceil(batch[OBSERVATION].numel() / _CRITIC_INPUTS))
+    parts = [loss.value_estimator(part) for part in batch.chunk(calls, 1)]
+    batch["value_target"] = torch.cat([part["value_target"] for part in parts], 1)
+    advantage = torch.cat([part["advantage"] for part in parts], 1)
+
+    def total(values: Tensor) -> Tensor:
+        return values.sum((1, 2), keepdim=True)
 
     alive = batch.get(ALIVE, torch.ones_like(advantage))
-    share = alive / alive.sum((0, 1)).clamp(min=1)
-    advantage = advantage - (advantage * share).sum((0, 1))
-    batch["advantage"] = advantage / (advantage.square() * share).sum((0, 1)).sqrt().clamp(min=1e-6)
-    return batch
+    share = alive / total(alive).clamp(min=1)
+    advantage = advantage - total(advantage * share)
+    batch["advantage"] = advantage / total(advantage.square() * share).sqrt().clamp(min=1e-6)
+    return batch.flatten(0, 1)
+
+
+@torch.no_grad()
+def divergence(policy: Any, rows: TensorDictBase, seeds: int) -> tuple[Tensor, Tensor | None]:
+    """For each action, an estimate of how far `policy` has moved since; and who was alive."""
+    rows = rows.copy() if seeds == 1 else rows.transpose(0, 1)
+    (key,) = policy.log_prob_keys
+    before, action, alive = rows[key], rows[ACTION], rows.get(ALIVE, None)
+    with set_recurrent_mode(True):
+        log_ratio = policy.get_dist(rows).log_prob(action) - before
+    return log_ratio.expm1() - log_ratio, None if alive is None else alive.squeeze(-1)

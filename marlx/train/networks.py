@@ -1,6 +1,7 @@
 """Policies, critics and the mixer, built to fit an environment and on its device.
 
-All take `nets` ("marlx" or "torchrl": whose MLP and CNN), `hidden` and `share_params`.
+All take `nets` ("marlx" or "torchrl": whose MLP and CNN), `hidden`, `depth`, `activation`, `norm`
+and `share_params`.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from torchrl.modules import (
     ProbabilisticActor,
     QMixer,
     QValueModule,
+    TanhModule,
     TanhNormal,
+    VDNMixer,
 )
 
 import marlx.torchrl
@@ -32,12 +35,16 @@ from marlx.train.keys import (
     ALIVE,
     OBSERVATION,
     TEAM_VALUE,
+    UNBOUNDED_ACTION,
     VALUE,
 )
+from marlx.train.population import SeedStack
 
 LIBRARIES = {"marlx": marlx.torchrl, "torchrl": torchrl.modules}
 _RNNS = {"lstm": MultiAgentLSTMModule, "gru": MultiAgentGRUModule}
 MODELS = ("mlp", *_RNNS)
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
+NORMS = {"none": None, "layer": nn.LayerNorm, "rms": nn.RMSNorm}
 _FEATURES = ("agents", "features")
 _LAST_IMAGE_SIDE = 8  # convolutions halve an image until it is no larger
 _MIXER_WIDTH = 32  # as in the QMIX paper
@@ -84,6 +91,25 @@ def make_q_policy(env: EnvBase, *, model: str = "mlp", **team: Any) -> TensorDic
     return TensorDictSequential(*stages, greedy)
 
 
+def make_deterministic_policy(
+    env: EnvBase, *, model: str = "mlp", **team: Any
+) -> TensorDictSequential:
+    """Each agent maps its own observation to a continuous action."""
+    spec = env.full_action_spec_unbatched[ACTION]
+    stages = _NetworkBuilder(env, **team).agents(model, spec.shape[-1], [UNBOUNDED_ACTION])
+    bounds = {"low": spec.space.low, "high": spec.space.high}
+    return TensorDictSequential(*stages, TanhModule([UNBOUNDED_ACTION], [ACTION], **bounds))
+
+
+def writing_only(keys: list[NestedKey], policy: Any) -> TensorDictSequential:
+    """`policy` as a loss calls it: it must not overwrite the next recurrent state in the batch.
+
+    The target network starts from that stored state.
+    """
+    # Without inplace, every key that the input has is written back too.
+    return TensorDictSequential(*policy.module, selected_out_keys=keys, inplace=True)
+
+
 def epsilon_greedy(
     env: EnvBase, start: float, end: float | None = None, steps: int = 1
 ) -> EGreedyModule:
@@ -110,7 +136,7 @@ def make_critic(
     stages, encoded, n_inputs = build.encoder(("agents", "critic_encoding"))
     sample = env.fake_tensordict()
     n_inputs += sum(sample[key].shape[-1] for key in in_keys if key != OBSERVATION)
-    mlp = build.mlp(n_inputs, 1, depth=2, centralized=centralized)
+    mlp = build.mlp(n_inputs, 1, depth=build.depth, centralized=centralized)
     head = TensorDictModule(
         mlp, [encoded if key == OBSERVATION else key for key in in_keys], [VALUE]
     )
@@ -120,18 +146,31 @@ def make_critic(
 def make_mixer(env: EnvBase, **team: Any) -> TensorDictSequential:
     """QMIX's team value: monotonic in the living agents' values, given every observation."""
     stages, encoded, n_inputs = _NetworkBuilder(env, **team).encoder(("agents", "mixer_encoding"))
-    values: NestedKey = VALUE
-    if _has(env, ALIVE):
-        values = ("agents", "living_value")
-        stages.append(TensorDictModule(torch.mul, [VALUE, ALIVE], [values]))
+    masking, values = _living_values(env)
     mixer = QMixer((team_size(env), n_inputs), _MIXER_WIDTH, team_size(env), env.device)
-    return TensorDictSequential(*stages, TensorDictModule(mixer, [values, encoded], [TEAM_VALUE]))
+    mixing = TensorDictModule(mixer, [values, encoded], [TEAM_VALUE])
+    return TensorDictSequential(*stages, *masking, mixing)
+
+
+def make_sum(env: EnvBase, **_: Any) -> TensorDictSequential:
+    """VDN's team value: the sum of the living agents' values."""
+    masking, values = _living_values(env)
+    mixer = VDNMixer(team_size(env), env.device)
+    return TensorDictSequential(*masking, TensorDictModule(mixer, [values], [TEAM_VALUE]))
+
+
+def _living_values(env: EnvBase) -> tuple[list[Any], NestedKey]:
+    if not _has(env, ALIVE):
+        return [], VALUE
+    key = ("agents", "living_value")
+    return [TensorDictModule(torch.mul, [VALUE, ALIVE], [key])], key
 
 
 def prepared_for(policy: nn.Module, env: EnvBase) -> EnvBase:
     """`env`, marking episode starts and carrying the policy's recurrent state, if it has any."""
     env = env.append_transform(InitTracker())
     for module in policy.modules():
+        module = module.template if isinstance(module, SeedStack) else module
         if isinstance(module, (MultiAgentLSTMModule, MultiAgentGRUModule)):
             env = env.append_transform(module.make_tensordict_primer())
     return env
@@ -161,19 +200,22 @@ class _NetworkBuilder:
     env: EnvBase
     nets: str = "marlx"
     hidden: int = 128
+    depth: int = 2
+    activation: str = "tanh"
+    norm: str = "none"
     share_params: bool = False
 
     def agents(
         self, model: str, n_outputs: int, out_keys: list[NestedKey], *after: nn.Module
     ) -> list[Any]:
-        """Two hidden layers from each agent's observation; an LSTM or GRU replaces the first."""
+        """The hidden layers on each agent's observation. An LSTM or GRU replaces the first."""
         check_networks(model, self.nets)
         stages, key, n_inputs = self.encoder(("agents", "encoding"))
         if model != "mlp":
             keys: dict[str, Any] = {"in_key": key, "out_key": _FEATURES}
             stages.append(_RNNS[model](n_inputs, self.hidden, **keys, **self._team()))
             key, n_inputs = _FEATURES, self.hidden
-        mlp = self.mlp(n_inputs, n_outputs, depth=2 if model == "mlp" else 1)
+        mlp = self.mlp(n_inputs, n_outputs, depth=self.depth - (model != "mlp"))
         return [*stages, TensorDictModule(nn.Sequential(mlp, *after), [key], out_keys)]
 
     def encoder(self, out_key: NestedKey) -> tuple[list[Any], NestedKey, int]:
@@ -203,7 +245,9 @@ class _NetworkBuilder:
             **self._team(),
         )
         linear = self.mlp(widths[-1] * height * width, self.hidden, depth=0)
-        layers = nn.Sequential(_ScaledPixels(), convolutions, linear, nn.Tanh())
+        layers = nn.Sequential(
+            _ScaledPixels(), convolutions, linear, ACTIVATIONS[self.activation]()
+        )
         return [TensorDictModule(layers, [OBSERVATION], [out_key])], out_key, self.hidden
 
     def mlp(
@@ -215,7 +259,9 @@ class _NetworkBuilder:
             centralized=centralized,
             depth=depth,
             num_cells=[self.hidden] * depth,
-            activation_class=nn.Tanh,
+            activation_class=ACTIVATIONS[self.activation],
+            norm_class=NORMS[self.norm],
+            norm_kwargs={"normalized_shape": self.hidden},
             **self._team(),
         )
 

@@ -6,6 +6,8 @@ agents, and episodes that end for the whole team.
 
 import math
 from collections.abc import Callable
+from contextlib import closing
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from torchrl.envs import EnvBase
 
 from marlx.train.errors import UsageError
 from marlx.train.keys import ACTION, REWARD
+from marlx.train.team_specs import flags, padded_action_spec
 
 MAX_IMAGE_SIDE = 84  # the usual size for Atari; larger pictures are scaled down to it
 
@@ -44,19 +47,23 @@ class Games(EnvBase):
         action = _action_spec(self._action_spaces)
         observed = {
             "observation": _observation_spec(self._observation_spaces, team),
-            "alive": _flags(*team, 1),
-            "timed_out": _flags(*team, 1),
+            "alive": flags(*team, 1),
+            "timed_out": flags(*team, 1),
         }
         if isinstance(action, Categorical):
-            observed["action_mask"] = _flags(*team, action.space.n)
+            observed["action_mask"] = flags(*team, action.space.n)
 
         def for_agents(**specs: TensorSpec) -> Composite:
             return Composite(agents=Composite(specs, shape=team), shape=[n_envs])
 
-        self.observation_spec = for_agents(**observed)
+        self._infos = {
+            name: np.full((*team, 1), np.nan, np.float32) for name in _info_names(make_game)
+        }
+        info = Composite({name: Unbounded((*team, 1)) for name in self._infos}, shape=team)
+        self.observation_spec = for_agents(**observed, **({"info": info} if self._infos else {}))
         self.action_spec = for_agents(action=action.expand(n_envs, *action.shape))
         self.reward_spec = for_agents(reward=Unbounded((*team, 1)))
-        done_flags = {name: _flags(n_envs, 1) for name in ("done", "terminated", "truncated")}
+        done_flags = {name: flags(n_envs, 1) for name in ("done", "terminated", "truncated")}
         self.done_spec = Composite(done_flags, shape=[n_envs])
 
         self._observed = {name: spec.zero().numpy() for name, spec in observed.items()}
@@ -80,8 +87,8 @@ class Games(EnvBase):
                 observations, infos = game.reset(seed=self._seeds[index])
                 self._seeds[index] = None  # from here on the game's own generator runs
                 self._observe(index, game.agents, [], observations, infos)
-                for flags in self._done_flags.values():
-                    flags[index] = False
+                for ends in self._done_flags.values():
+                    ends[index] = False
         return self._result()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -121,6 +128,9 @@ class Games(EnvBase):
         for array in observed.values():
             array.fill(0)
         for agent, name in enumerate(self.agent_names):
+            for key, values in self._infos.items():
+                value = infos.get(name, {}).get(key)
+                values[index, agent] = value if _is_scalar(value) else np.nan
             mask = None
             if name in alive or name in timed_out:
                 space, observation = self._observation_spaces[agent], observations[name]
@@ -136,17 +146,46 @@ class Games(EnvBase):
                 observed["action_mask"][agent, : self._action_spaces[agent].n] = legal
 
     def _result(self) -> TensorDictBase:
-        observed, done_flags = (
+        observed, done_flags, infos = (
             {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
-            for arrays in (self._observed, self._done_flags)
+            for arrays in (self._observed, self._done_flags, self._infos)
         )
-        agents = TensorDict(observed, (len(self.games), len(self.agent_names)))
+        agents = TensorDict(
+            observed | ({"info": infos} if infos else {}), (len(self.games), len(self.agent_names))
+        )
         return TensorDict({"agents": agents, **done_flags}, self.batch_size, device="cpu")
+
+    def render(self) -> Any:
+        """The first game's picture, if it was made with `render_mode="rgb_array"`."""
+        return self.games[0].render()
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for game in self.games:
             game.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def _info_names(make_game: Callable[[], ParallelEnv]) -> list[str]:
+    """Of the numbers that a game reports at its start or first step, tried on a spare one."""
+    with closing(make_game()) as game:
+        seen, first = game.reset(seed=0)
+        moves = {n: _legal_move(game, n, seen[n], first.get(n, {})) for n in game.agents}
+        *_, second = game.step(moves)
+    infos = (info for by_agent in (first, second) for info in by_agent.values())
+    items = (item for info in infos if isinstance(info, dict) for item in info.items())
+    return list(dict.fromkeys(k for k, value in items if isinstance(k, str) and _is_scalar(value)))
+
+
+def _legal_move(game: ParallelEnv, agent: str, observation: Any, info: dict[str, Any]) -> Any:
+    space: Any = game.action_space(agent)
+    if not isinstance(space, spaces.Discrete):
+        return ((space.low + space.high) / 2).astype(space.dtype)
+    mask = observation["action_mask"] if _holds_mask(game.observation_space(agent)) else [True]
+    return int(space.start + np.argmax(info.get("action_mask", mask)))
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_)
 
 
 def _is_competitive(game: ParallelEnv) -> bool:
@@ -155,10 +194,6 @@ def _is_competitive(game: ParallelEnv) -> bool:
     if family not in (["pettingzoo", "atari"], ["pettingzoo", "classic"]):
         return False
     return "cooperative" not in game.metadata["name"]
-
-
-def _flags(*shape: int) -> Categorical:
-    return Categorical(2, torch.Size(shape), dtype=torch.bool)
 
 
 def _holds_mask(space: spaces.Space) -> bool:
@@ -210,20 +245,10 @@ def _observation_spec(observation_spaces: list[spaces.Space], team: tuple[int, i
 
 
 def _action_spec(action_spaces: list[Any]) -> Categorical | Bounded:
-    """For one game: as wide as the widest agent's."""
-    if all(isinstance(space, spaces.Discrete) for space in action_spaces):
-        return Categorical(
-            max(int(space.n) for space in action_spaces), torch.Size([len(action_spaces)])
-        )
-    if all(
+    if all(isinstance(space, spaces.Discrete) for space in action_spaces) or all(
         isinstance(s, spaces.Box) and s.is_bounded() and s.dtype.kind == "f" for s in action_spaces
     ):
-        high = torch.ones(len(action_spaces), max(space.low.size for space in action_spaces))
-        low = -high
-        for agent, space in enumerate(action_spaces):
-            low[agent, : space.low.size] = torch.from_numpy(space.low.flatten())
-            high[agent, : space.low.size] = torch.from_numpy(space.high.flatten())
-        return Bounded(low, high)
+        return padded_action_spec(action_spaces)
     raise UsageError(
         "the agents' actions must all be Discrete, or all a bounded Box, "
         f"got {_listed(action_spaces)}"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torchrl.envs import EnvBase
@@ -12,6 +13,8 @@ from marlx.train.envs import has_opponents
 from marlx.train.errors import UsageError
 from marlx.train.keys import ACTION, ACTION_VALUE, TEAM_REWARD, TEAM_VALUE, VALUE
 from marlx.train.networks import make_mixer
+from marlx.train.population import for_each_seed
+from marlx.train.recipes import recipe_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,13 +23,15 @@ class Config(iql.Config):
         super().check(env)
         if has_opponents(env):
             raise UsageError(
-                "qmix learns one reward for all agents, and these are opponents; "
-                "choose from mappo, ippo, iql"
+                f"{recipe_of(type(self))} learns one reward for all agents, and these are "
+                "opponents; choose from mappo, ippo, iql"
             )
 
 
-def make_loss(env: EnvBase, policy: nn.Module, config: iql.Config) -> QMixerLoss:
-    mixer = make_mixer(env, **config.team)
+def make_loss(
+    env: EnvBase, policy: nn.Module, config: iql.Config, make_mixer: Any = make_mixer
+) -> QMixerLoss:
+    mixer = for_each_seed(lambda: make_mixer(env, **config.critic), config.seeds)
     loss = QMixerLoss(iql.values_of(policy), mixer, action_space="categorical")
     loss.set_keys(action=ACTION, action_value=ACTION_VALUE, local_value=VALUE)
     loss.set_keys(global_value=TEAM_VALUE, reward=TEAM_REWARD)

@@ -72,10 +72,11 @@ class Replay:
         rows = TensorDict(batch["rows"], batch["shape"]).to(config.device)
         if self.buffer is None:
             self._row_bytes = rows.bytes(count_duplicates=True) // len(rows)
+            batches = math.ceil(config.frames / (len(rows) * config.row_frames))
             capacity = min(
                 config.buffer_frames // config.row_frames,
-                int(config.buffer_gigabytes * 1e9) // self._row_bytes,
-                max(math.ceil(config.frames / rows.numel()), self._checkpointed.stop) * len(rows),
+                int(config.buffer_gigabytes * 1e9) * config.seeds // self._row_bytes,
+                max(batches, self._checkpointed.stop) * len(rows),
             )
             capacity = max(capacity, len(rows))
             self._most_batches = math.ceil(capacity / len(rows))

@@ -1,9 +1,9 @@
 """What a run shows and leaves behind: evaluations, a progress bar, metrics and checkpoints."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from numbers import Integral
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -18,19 +18,32 @@ from tqdm import tqdm
 from marlx.train.checkpoint import (
     CHECKPOINT_FILE,
     Checkpoint,
+    History,
     Progress,
     check_continues,
     load_policy,
+    read_checkpoint,
 )
 from marlx.train.config import BaseConfig
-from marlx.train.config_file import RecordedMakeEnv
+from marlx.train.config_file import (
+    CONFIG_FILE,
+    FROM_PYTHON,
+    continued_record,
+    read_task,
+    record_of,
+    task_of,
+    title_of,
+)
 from marlx.train.envs import groups_of
 from marlx.train.errors import RunError, UsageError
 from marlx.train.evaluation import episode_returns
-from marlx.train.metrics_file import MetricsRow
+from marlx.train.figures import Figures
+from marlx.train.history import SeedRuns, add_row, has_overflowed, new_history
+from marlx.train.loggers import Callback, logging_to
+from marlx.train.metrics import draw_curve
 from marlx.train.networks import prepared_for
 from marlx.train.random_streams import RandomStream
-from marlx.train.run_directory import RunDirectory
+from marlx.train.run_directory import RunDirectory, check_unused, seed_directory
 from marlx.train.workers import MakeEnv, check_workers, leaving_cores_to, start_envs
 
 CHECKPOINT_SECONDS = 30  # a batch that ends this long after the last checkpoint gets a new one
@@ -45,11 +58,26 @@ class Run(ExitStack):
     Attributes:
         frames: the frames collected so far, including those before resuming.
         seed: the environments' seed. It differs after resuming, so that no episodes repeat.
+        figures: takes values for the columns that were given to `monitored`.
     """
 
-    def __init__(self, make_env: MakeEnv, out: Path, config: BaseConfig, resume: bool) -> None:
+    def __init__(
+        self,
+        make_env: MakeEnv,
+        out: Path | str,
+        config: BaseConfig,
+        resume: bool,
+        callback: Callback | None = None,
+    ) -> None:
+        """`callback` gets each new row of the metrics."""
         super().__init__()
-        self._make_env, self.out, self.config, self._resume = make_env, out, config, resume
+        if callback is not None and not callable(callback):
+            raise UsageError(f"callback must be a function of a row, got {callback!r}")
+        self._make_env, self.out, self.config, self._resume = make_env, Path(out), config, resume
+        self._listeners = [] if callback is None else [callback]
+        self.figures = Figures(config.seeds)
+        self._figure_names: list[str] = []
+        self._seed_runs: SeedRuns | None = None
         self._device = torch.device(config.device)
         self._envs: list[EnvBase] = []
 
@@ -60,8 +88,14 @@ class Run(ExitStack):
         while type(cause) is RuntimeError:
             cause = cause.__context__
         if isinstance(cause, KeyboardInterrupt) and cause is not error:
-            super().__exit__(type(cause), cause, cause.__traceback__)
+            self.__exit__(type(cause), cause, cause.__traceback__)
             raise cause from None
+        if (
+            hasattr(self, "_history")
+            and self._record
+            and isinstance(error, KeyboardInterrupt | None)
+        ):
+            self.callback(draw_curve, self.out, title_of(self._record))
         is_handled = bool(super().__exit__(*exception))
         # A distribution or a simulator may meet a NaN before the next checkpoint looks for it.
         is_foreign = isinstance(error, Exception) and not isinstance(error, UsageError | RunError)
@@ -73,13 +107,16 @@ class Run(ExitStack):
         with closing(self._make_env(1)) as env:
             self.config.check(env)
             groups = groups_of(env)
+            self._record = self._record_for(env)
         self._groups = {"eval_return": slice(None)} | {
             f"eval_return_{name}": agents for name, agents in groups.items() if len(groups) > 1
         }
-        record = self._make_env.record if isinstance(self._make_env, RecordedMakeEnv) else None
+        if not self._resume and self.config.seeds > 1:
+            for seed in range(self.config.seeds):
+                check_unused(seed_directory(self.out, seed), CONFIG_FILE)
         with ExitStack() as stack:
             self._directory = stack.enter_context(
-                closing(RunDirectory(self.out, self._resume, record))
+                closing(RunDirectory(self.out, self._resume, self._record))
             )
             self._saved = self._directory.take_checkpoint()
             if self._saved:
@@ -91,11 +128,24 @@ class Run(ExitStack):
         torch.manual_seed(self.config.seed)
         return self
 
+    def _record_for(self, env: EnvBase) -> dict[str, Any] | None:
+        """What to write to `config.json`, or None if a file of that name is not the run's."""
+        task, has_file = task_of(self._make_env, self.config), (self.out / CONFIG_FILE).exists()
+        if self._resume and (self.out / CHECKPOINT_FILE).exists():
+            saved = read_checkpoint(self.out)
+            if saved["config_files"] or (
+                has_file and saved["format"] == 1 and task.env != FROM_PYTHON
+            ):
+                before = read_task(self.out, saved)
+                record = record_of(before if task.env == FROM_PYTHON else task, self.config, env)
+                return continued_record(self.out, saved, record)
+        return None if has_file else record_of(task, self.config, env)
+
     def make_env(self, n_envs: int, seed: int | None = None) -> EnvBase:
-        """Environments in the config's workers, whose data is on its device."""
+        """So many environments for each seed, in the config's workers, with data on its device."""
         env = start_envs(
             self._make_env,
-            n_envs,
+            n_envs * self.config.seeds,
             seed=self.seed if seed is None else seed,
             workers=self.config.workers,
             device=self.config.device,
@@ -105,17 +155,23 @@ class Run(ExitStack):
         return env
 
     def monitored(
-        self, batches: Iterable[TensorDictBase], policy: nn.Module, **parts: Any
+        self,
+        batches: Iterable[TensorDictBase],
+        policy: nn.Module,
+        columns: Sequence[str] = (),
+        **parts: Any,
     ) -> Iterator[TensorDictBase]:
         """Call `start` and yield batches until the run ends. The loop is timed as training."""
+        self._figure_names = [*Figures.names(self._envs[0], policy), *columns]
         self.start(policy, **parts)
         batches = iter(batches)
         while self.frames < self.config.frames:
             with self.timed("collect"), leaving_cores_to(self.config.workers):
                 batch = next(batches)
+                self.figures.add_batch(batch, policy)
             with self.timed("train"):
                 yield batch
-            self.advance(batch.numel())
+            self.advance(batch.numel() // self.config.seeds)
 
     def start(self, policy: nn.Module, columns: Sequence[str] = (), **parts: Any) -> None:
         """Restore the policy and the parts, or on a new run save and evaluate them as they are.
@@ -123,30 +179,45 @@ class Run(ExitStack):
         Args:
             columns: more columns for the metrics, which `advance` fills.
             parts: whatever else a checkpoint holds: each has `state_dict` and `load_state_dict`.
+                The one called `learner` also gives its figures, and follows the rate's schedule.
         """
-        self._policy, self._parts = policy, parts
+        self._policy, self._parts, config = policy, parts, self.config
+        self._learner = parts.get("learner")
         # An environment may draw from, or reseed, generators that training also uses.
         self._eval_stream = RandomStream(self._eval_seed, self._device)
         with self._eval_stream.active():
-            eval_env = self.make_env(self.config.eval_episodes, self._eval_seed)
+            per_worker = math.ceil(config.eval_episodes / max(config.workers, 1))
+            eval_env = self.make_env(per_worker * max(config.workers, 1), self._eval_seed)
             self._eval_env = prepared_for(policy, eval_env)
+            if config.seeds > 1:
+                single = config.make_team(eval_env)
+                seed_runs = SeedRuns(self.out, config, self._record, single)
+                self._seed_runs = self.enter_context(seed_runs)
         self._evaluated, self._seconds = 0, {"collect": 0.0, "train": 0.0, "wall": 0.0}
-        self._metrics: list[MetricsRow] = []
+        history = new_history()
         saved, self._saved = self._saved, None
         if saved:
-            self._restore(saved)
+            history = self._restore(saved)
         first, *groups = self._groups
         clocks = [f"{name}_seconds" for name in self._seconds]
         self._columns = ["frames", first, *clocks, *groups, *columns]
+        self._writes_figures = saved["writes_figures"] if saved else True
+        if self._writes_figures:
+            self._columns += [*self._figure_names, *getattr(self._learner, "figure_names", ())]
+        if self._learner is not None:
+            self._learner.set_progress(self.frames)
+        logging = logging_to(config.logger, self.out, dataclasses.asdict(config))
+        self._log = self.enter_context(logging)
         total = max(self.frames, self.config.frames)
         self._bar = self.enter_context(
             tqdm(total=total, initial=self.frames, unit="frame", unit_scale=True)
         )
         self._tick = self._saved_at = perf_counter()
+        self._history = history
+        self._check_finite()
         self._save()  # before the first evaluation, which may be long, and with any new flags
-        if not self._metrics:
+        if not history["metrics"]:
             self._report({})
-            self._save()
 
     @contextmanager
     def timed(self, clock: str) -> Iterator[None]:
@@ -169,33 +240,51 @@ class Run(ExitStack):
             self._check_finite()
             if report:
                 self._report(figures)
-            self._save()
+            else:
+                self._save()
+        if self._learner is not None:
+            self._learner.set_progress(self.frames)
         for env in self._envs:  # the evaluation's workers may not be used again for hours
             check_workers(env)
 
     def _check_finite(self) -> None:
-        # The squares overflow too where the weights are finite but a layer's outputs are not.
-        weights = self._policy.parameters()
-        if not all(weight.detach().square().sum().isfinite() for weight in weights):
+        if self._seed_runs is not None:
+            self._seed_runs.find_diverged(self._policy, self.frames)
+        seeds = self._seed_runs
+        if (
+            has_overflowed(self._policy)
+            if seeds is None
+            else len(seeds.diverged) == self.config.seeds
+        ):
             raise UsageError(
                 f"training diverged near frame {self.frames}: the weights have overflowed. "
                 f"{self.out / CHECKPOINT_FILE} has the last good ones; start again with a lower lr"
             )
 
     def _report(self, figures: dict[str, float]) -> None:
-        with self._eval_stream.active(), leaving_cores_to(self.config.workers):
-            returns = episode_returns(self._policy, self._eval_env)[: self.config.eval_episodes]
-        means = {name: returns[:, agents].mean().item() for name, agents in self._groups.items()}
-        clocks = {f"{name}_seconds": value for name, value in self._clocks().items()}
+        """Evaluates, adds a row to the metrics, saves, and then tells the logger and callback."""
         if unknown := figures.keys() - set(self._columns):
             raise ValueError(f"figures: expected the columns given to start, got {sorted(unknown)}")
-        row = {"frames": self.frames, **means, **clocks, **figures}
-        # Plain numbers: `weights_only` would not load NumPy's.
-        self._metrics.append(
-            {k: int(x) if isinstance(x, Integral) else round(float(x), 3) for k, x in row.items()}
-        )
+        config, seed_runs = self.config, self._seed_runs
+        with self._eval_stream.active(), leaving_cores_to(config.workers):
+            returns = episode_returns(self._policy, self._eval_env)
+        returns = returns.unflatten(0, (config.seeds, -1))[:, : config.eval_episodes]
+        own = {name: returns[..., agents].mean((1, 2)) for name, agents in self._groups.items()}
+        own |= self.figures.take() | (self._learner.take_figures() if self._learner else {})
+        clocks = {f"{name}_seconds": value for name, value in self._clocks().items()}
+        common = {"frames": self.frames, **clocks, **figures}
+        seed_rows = seed_runs.add_rows(self._policy, common, own) if seed_runs else {}
+        means = {name: x[list(seed_rows) or [0]].nanmean().item() for name, x in own.items()}
+        row = add_row(self._history, common | means, None if seed_runs else self._policy)
         self._evaluated = self.frames
-        self._bar.set_postfix_str(f"return {means['eval_return']:.1f}")
+        self._bar.set_postfix_str(f"return {row['eval_return']:.1f}")
+        self._save()
+        by_seed = {
+            f"seed-{k}/{name}": r[name] for k, r in seed_rows.items() for name in own if name in r
+        }
+        with self._eval_stream.active():  # whatever they draw changes no weight
+            for listener in (self._log, *self._listeners):
+                listener(row | by_seed)
 
     def _clocks(self) -> dict[str, float]:
         before, self._tick = self._tick, perf_counter()
@@ -210,25 +299,33 @@ class Run(ExitStack):
             config=dataclasses.asdict(self.config),
             frames=self.frames,
             evaluated=self._evaluated,
-            metrics=self._metrics,
+            **self._history,
+            seeds=self._seed_runs.histories if self._seed_runs else [],
+            writes_figures=self._writes_figures,
             seconds=self._clocks(),
             policy=self._policy.state_dict(),
             parts={name: part.state_dict() for name, part in self._parts.items()},
             random=random,
         )
         self._directory.save(progress, self._columns)
+        if self._seed_runs is not None:
+            self._seed_runs.save(self._policy, progress, self._columns)
         self._saved_at = perf_counter()
 
-    def _restore(self, saved: Checkpoint) -> None:
+    def _restore(self, saved: Checkpoint) -> History:
+        if self._parts and not saved["parts"]:
+            raise UsageError(f"{self.out} is one seed of a run: resume {self.out.parent} instead")
         if saved["parts"].keys() != self._parts.keys():
             raise UsageError(
                 f"the checkpoint is of another recipe: it holds {list(saved['parts'])}"
             )
-        load_policy(self._policy, saved)
+        load_policy(self._policy, saved["policy"])
         for name, part in self._parts.items():
             part.load_state_dict(saved["parts"][name])
         self._evaluated, self._seconds = saved["evaluated"], saved["seconds"]
-        self._metrics = saved["metrics"]
+        if self._seed_runs is not None:
+            self._seed_runs.histories = saved["seeds"]
         torch.set_rng_state(saved["random"]["cpu"])
         if self._device.type == "cuda" and "cuda" in saved["random"]:
             torch.cuda.set_rng_state(saved["random"]["cuda"], self._device)
+        return {"metrics": saved["metrics"], "best": saved["best"]}

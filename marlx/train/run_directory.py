@@ -14,11 +14,16 @@ from marlx.train.errors import UsageError
 from marlx.train.metrics_file import METRICS_FILE, write_rows
 
 POLICY_FILE = "policy.pt"
+BEST_POLICY_FILE = "best_policy.pt"
+
+
+def seed_directory(out: Path, seed: int) -> Path:
+    return out / f"seed-{seed}"
 
 
 def check_unused(out: Path, *more: str) -> None:
     """Raise if `out` has a file that a new run would write."""
-    for name in (CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE, *more):
+    for name in (CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE, BEST_POLICY_FILE, *more):
         if os.path.lexists(out / name):
             raise UsageError(
                 f"{out} already holds a run, or a file named {name}: resume it, move it or choose "
@@ -66,19 +71,26 @@ class RunDirectory:
             self._config_files = [record] if found in (None, record) else [found, record]
             self._unwritten_record = None if found == record else record
         # Format 1 has no digests, so its policy.pt counts as the run's own.
-        self._policy_digests = (saved["policy_digests"] or self._policy_digest()) if saved else []
+        self._digests = {
+            POLICY_FILE: (saved["policy_digests"] or self._digest(POLICY_FILE)) if saved else [],
+            BEST_POLICY_FILE: saved["best_digests"] if saved else [],
+        }
 
     def save(self, progress: Progress, columns: Sequence[str]) -> None:
-        policy = storage.serialize(progress["policy"])
-        on_disk = self._policy_digest()
-        if on_disk and on_disk[0] not in self._policy_digests:
-            storage.set_aside(self._out / POLICY_FILE)
-            on_disk = []
-        self._policy_digests = [*on_disk, hashlib.sha256(policy).hexdigest()]
+        copies = {POLICY_FILE: storage.serialize(progress["policy"])}
+        if progress["best"] is not None:
+            copies[BEST_POLICY_FILE] = storage.serialize(progress["best"]["policy"])
+        for name, content in copies.items():
+            on_disk = self._digest(name)
+            if on_disk and on_disk[0] not in self._digests[name]:
+                storage.set_aside(self._out / name)
+                on_disk = []
+            self._digests[name] = [*on_disk, hashlib.sha256(content).hexdigest()]
         checkpoint: Checkpoint = {
             "format": FORMAT,
             "config_files": self._config_files,
-            "policy_digests": self._policy_digests,
+            "policy_digests": self._digests[POLICY_FILE],
+            "best_digests": self._digests[BEST_POLICY_FILE],
             **progress,
         }
         storage.save(checkpoint, self._out / CHECKPOINT_FILE)
@@ -87,9 +99,10 @@ class RunDirectory:
             write_record(self._out, self._unwritten_record)
             self._config_files, self._unwritten_record = [self._unwritten_record], None
         write_rows(self._out, columns, progress["metrics"])
-        storage.write(self._out / POLICY_FILE, policy)
+        for name, content in copies.items():
+            storage.write(self._out / name, content)
 
-    def _policy_digest(self) -> list[str]:
-        """The digest of `policy.pt`, or nothing if there is no such file."""
-        path = self._out / POLICY_FILE
+    def _digest(self, name: str) -> list[str]:
+        """The digest of that file, or nothing if there is none."""
+        path = self._out / name
         return [hashlib.sha256(storage.read(path)).hexdigest()] if path.exists() else []

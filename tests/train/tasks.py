@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from marlx.train import ippo, iql, mappo, masac, qmix
+from marlx.train import ippo, iql, maddpg, mappo, masac, qmix, vdn
 
 N_AGENTS = 2
 
@@ -68,9 +68,9 @@ class Recall(EnvBase):
 
 
 def column(out, name):
-    """One column of a run's metrics."""
+    """One column of a run's metrics, without its empty cells."""
     with open(out / "metrics.csv", encoding="utf-8-sig") as file:
-        return [float(row[name]) for row in csv.DictReader(file)]
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
 
 def names_in(directory):
@@ -82,6 +82,7 @@ def contents(directory):
 
 
 RECIPES = {"mappo": mappo, "ippo": ippo, "masac": masac, "iql": iql, "qmix": qmix}
+RECIPES |= {"maddpg": maddpg, "vdn": vdn}
 
 
 def small(name, **settings):

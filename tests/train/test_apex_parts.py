@@ -210,7 +210,7 @@ def test_each_actor_has_its_own_epsilon():
     ("settings", "message"),
     [
         ({"model": "gru"}, "cannot train model gru: choose mlp, or the recipe iql"),
-        ({"cuda_graph": True}, "TD errors"),
+        ({"seeds": 2}, "one team at a time"),
         ({"n_steps": 21}, r"at most steps \(20\), got 21"),
         ({"gamma": 0.0}, "gamma must be above 0"),
         ({"training_intensity": 0.0}, "training_intensity must be above 0"),

@@ -34,12 +34,6 @@ def stored(tmp_path):
     shutil.copytree(Path(__file__).with_name("format_2"), tmp_path, dirs_exist_ok=True)
 
 
-@pytest.fixture
-def no_curve(monkeypatch):
-    """Drawing takes longer than these runs."""
-    monkeypatch.setattr("marlx.train.commands.draw_curve", lambda *_: None)
-
-
 def edit_config(**changes):
     path = Path("config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -68,7 +62,7 @@ def test_a_policy_or_a_curve_that_someone_replaced_is_kept(stored):
     for frames in (24, 32):
         main(f"{RESUME} --frames {frames}".split())
     kept = ["curve.edited-1.png", "policy.edited-1.pt"]
-    assert names_in(HERE) == sorted(RUN_FILES + kept)
+    assert names_in(HERE) == sorted([*RUN_FILES, "best_policy.pt", *kept])
     assert [Path(name).read_text() for name in kept] == ["mine", "mine"]
 
 
@@ -188,9 +182,10 @@ def full_disk_line(command, count, monkeypatch, capsys):
         (2, "metrics.csv"),
         (3, "policy.pt"),
         (5, "metrics.csv"),  # a row that is appended
-        (7, "replay/000000-"),
-        (8, "checkpoint.pt"),
-        (11, "curve.png"),
+        (7, "best_policy.pt"),
+        (8, "replay/000000-"),
+        (9, "checkpoint.pt"),
+        (13, "curve.png"),
     ],
 )
 def test_a_full_disk_names_the_file_and_the_run_goes_on_later(count, name, monkeypatch, capsys):
@@ -205,7 +200,7 @@ def test_a_full_disk_names_the_file_and_the_run_goes_on_later(count, name, monke
 
     main(command.split() + ["--resume"] * out.exists())
     assert column(out, "frames") == [0, 8]
-    assert names_in(out) == RUN_FILES
+    assert names_in(out) == ["best_policy.pt", *RUN_FILES]
 
 
 @pytest.mark.parametrize("count", [0, 1])

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from tensordict.nn import CudaGraphModule
 from torchrl.envs import step_mdp
 
 from marlx.train import iql, masac, qmix
@@ -22,8 +21,9 @@ from marlx.train.keys import (
 )
 from marlx.train.learner import Learner
 from marlx.train.networks import make_mixer
-from tests.conftest import needs_cuda
 from tests.train.tasks import RECIPES, Recall, column, small
+
+pytestmark = pytest.mark.usefixtures("no_curve")
 
 
 def returns_on_recall(name, out, *, batches, delay=0, task=None, **settings):
@@ -187,20 +187,27 @@ def test_an_update_is_clipped_adam_on_the_living_agents(max_grad_norm):
         torch.testing.assert_close(got["exp_avg"], wanted["exp_avg"], rtol=1e-3, atol=1e-8)
 
 
-@needs_cuda
-def test_a_cuda_graph_takes_the_same_steps_as_eager_updates():
-    results = []
-    for cuda_graph in (False, True):
-        learner, rows = learner_and_rows("iql", "cuda", model="lstm", cuda_graph=cuda_graph)
-        assert isinstance(learner.update, CudaGraphModule) == cuda_graph
-        for start in range(7):
-            learner.update(rows[start : start + 2].clone())
-        results.append(learner.state_dict()["weights"])
-    torch.testing.assert_close(*results)
-
-
-@needs_cuda
-@pytest.mark.parametrize("name", RECIPES)
-def test_recipes_learn_inside_a_cuda_graph(name, tmp_path):
-    settings = {"device": "cuda", "cuda_graph": True}
-    assert returns_on_recall(name, tmp_path, batches=4, **settings)[-1] > 0.7
+@pytest.mark.filterwarnings("error:marlx.capture")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mappo", {"seeds": 2, "lr": (0.01, 0.001), "lr_schedule": "linear"}),
+        ("masac", {"model": "gru"}),
+        ("maddpg", {"norm": "layer", "activation": "relu", "depth": 3, "critic_hidden": 5}),
+        ("qmix", {"seeds": 2}),
+    ],
+)
+def test_captured_updates_train_the_same_policy(
+    name, settings, tmp_path, device, compilations, monkeypatch
+):
+    monkeypatch.setattr("marlx.train.learner.LEAST_CAPTURED_UPDATES", 0)
+    policies = []
+    for capture in (False, True):
+        recipe, make_env, config = small(
+            name, frames=80, capture=capture, device=device.type, **settings
+        )
+        policy = recipe.train(make_env, tmp_path / str(capture), config)
+        policies.append(list(policy.parameters()))
+        assert bool(compilations) == (capture and device.type == "cpu")
+    torch.testing.assert_close(*policies)
+    torch.testing.assert_close(*(column(tmp_path / k, "grad_norm") for k in ("False", "True")))

@@ -25,6 +25,8 @@ from marlx.train.learner import Learner
 from marlx.train.replay import Replay
 from tests.train.tasks import Recall, column, contents, names_in, small
 
+pytestmark = pytest.mark.usefixtures("no_curve")
+
 
 class Salaried(Recall):
     """Pays the agents 1 and 3 at every step, also after the episode's end."""
@@ -102,7 +104,8 @@ def test_a_kill_during_a_checkpoint_leaves_the_previous_one(tmp_path):
     recipe, make_env, config = small("iql")
     recipe.train(make_env, tmp_path, config, resume=True)
     assert column(tmp_path, "frames") == [0, 16, 32, 48]
-    assert names_in(tmp_path) == ["checkpoint.pt", "metrics.csv", "policy.pt", "replay"]
+    files = ["best_policy.pt", "checkpoint.pt", "config.json", "metrics.csv", "policy.pt", "replay"]
+    assert names_in(tmp_path) == files
 
 
 def test_a_loop_of_ones_own_is_evaluated_when_due_and_saved_in_between(tmp_path, monkeypatch):
@@ -273,7 +276,7 @@ def flip_a_weight(path):
         ("checkpoint.pt", cut, "checkpoint.pt is damaged"),
         ("checkpoint.pt", flip_a_weight, "checkpoint.pt is damaged"),
         ("checkpoint.pt", partial(torch.save, {"format": 1}), "not a marlx checkpoint"),
-        ("checkpoint.pt", partial(torch.save, {"format": 3}), "has format 3.*upgrade marlx"),
+        ("checkpoint.pt", partial(torch.save, {"format": 4}), "has format 4.*upgrade marlx"),
         ("checkpoint.pt", partial(torch.save, {"format": 2}), "not a marlx checkpoint"),
         ("checkpoint.pt", partial(torch.save, Path()), "more than tensors and plain data"),
         ("replay/000000.pt", cut, "000000.pt is damaged"),
@@ -290,8 +293,10 @@ def test_damage_is_named_and_nothing_is_overwritten(name, damage, message, store
 
 
 def test_another_experiment_cannot_resume_or_overwrite(stored):
-    with pytest.raises(UsageError, match=r"lr was 0.001 and cannot change on resuming, got 0\.5"):
-        resume(stored, lr=0.5)
+    with pytest.raises(UsageError, match=r"gamma was 0.99 and cannot change on resuming, got 0\.5"):
+        resume(stored, gamma=0.5)
+    with pytest.raises(UsageError, match="depth was 2"):  # which format 1 does not hold
+        resume(stored, depth=3)
     recipe, make_env, config = small("iql", model="gru")
     with pytest.raises(UsageError, match="of other networks"):
         recipe.train(make_env, stored, config, resume=True)

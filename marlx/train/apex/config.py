@@ -53,8 +53,8 @@ class Config(QConfig):
                 f"apex replays single transitions, which cannot train model {self.model}: "
                 "choose mlp, or the recipe iql"
             )
-        if self.cuda_graph:
-            raise UsageError("apex needs each update's TD errors, which cuda_graph does not return")
+        if self.seeds != 1:
+            raise UsageError(f"apex trains one team at a time: seeds must be 1, got {self.seeds}")
         super().__post_init__()
         if self.n_steps > self.steps:
             raise UsageError(f"n_steps must be at most steps ({self.steps}), got {self.n_steps}")
@@ -73,6 +73,10 @@ class Config(QConfig):
     @property
     def update_frames(self) -> int:
         return self.minibatch_frames
+
+    @property
+    def planned_updates(self) -> float:
+        return self.frames * self.training_intensity / self.minibatch_frames
 
     def training_memory(self, env: EnvBase) -> dict[str, int]:
         needs = super().training_memory(env)

@@ -15,6 +15,7 @@ from marlx.train.apex.pipeline import Pipeline
 from marlx.train.apex.shard import Shard, priorities
 from marlx.train.errors import require
 from marlx.train.learner import Learner
+from marlx.train.loggers import Callback
 from marlx.train.run import Run
 from marlx.train.workers import MakeEnv, start_envs
 
@@ -34,12 +35,20 @@ def _cpu_state(policy: nn.Module) -> dict[str, Any]:
     return {k: v.cpu() if torch.is_tensor(v) else v for k, v in policy.state_dict().items()}
 
 
-def train(make_env: MakeEnv, out: Path, config: Config, resume: bool = False) -> nn.Module:
+def train(
+    make_env: MakeEnv,
+    out: Path | str,
+    config: Config,
+    resume: bool = False,
+    callback: Callback | None = None,
+) -> nn.Module:
     """Train on `make_env(n_envs)` in each actor, write the run to `out`, and return the policy."""
     require("ray", "ray")
     from marlx.train.apex import cluster
 
-    with Run(make_env, out, config, resume) as run:  # first, so that bad settings start no Ray
+    with Run(
+        make_env, out, config, resume, callback
+    ) as run:  # first, so that bad settings start no Ray
         start = run.enter_context(cluster.connected(config.ray_address, cpus=config.actors))
         actors = [
             start(Actor, make_env, config, config.epsilon_of(index), run.seed + index, cpus=1)
