@@ -26,7 +26,12 @@ def test_the_target_is_the_fastest_or_the_one_asked_for():
 
 
 @pytest.mark.parametrize(
-    "target", [t for t in native.SUPPORTED_CPU_TARGETS if t != native.CPU_TARGET]
+    "target",
+    [
+        pytest.param(target, marks=[pytest.mark.slow] if target == "baseline" else [])
+        for target in native.SUPPORTED_CPU_TARGETS
+        if target != native.CPU_TARGET
+    ],
 )
 def test_kernels_on_another_target(target):
     files = [
