@@ -166,7 +166,7 @@ def run(
         return *_update(loss, state, data, jax.random.normal(drawn, shape, dtype)), key
 
     key = jax.random.key(0)
-    update = update.lower(state, data, key).compile()  # type: ignore[assignment]
+    compiled_update = update.lower(state, data, key).compile()
     is_first = True
 
     def call() -> list[Any]:
@@ -177,7 +177,7 @@ def run(
             value, state = jax.jit(partial(_update, loss))(state, data, noise)
             is_first = False
             return [value, *jax.tree.leaves([state[2], state[0]])]
-        value, state, key = update(state, data, key)
+        value, state, key = compiled_update(state, data, key)
         return [value.block_until_ready()]
 
     keys = ["loss", *parameters, *parameters]

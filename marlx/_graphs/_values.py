@@ -98,6 +98,7 @@ def constant(argument: Any) -> float | None:
     """
     value = example(argument) if isinstance(argument, Node) else argument
     if isinstance(value, torch.SymFloat | SymInt) and value.node.hint is not None:
-        can_be_fixed = value.node.expr.is_number or not value.node.shape_env.frozen
+        node: Any = value.node
+        can_be_fixed = node.expr.is_number or not node.shape_env.frozen
         value = guard_scalar(value) if can_be_fixed else None
     return float(value) if isinstance(value, int | float) else None

@@ -170,9 +170,9 @@ def prepared_for(policy: nn.Module, env: EnvBase) -> EnvBase:
     """`env`, marking episode starts and carrying the policy's recurrent state, if it has any."""
     env = env.append_transform(InitTracker())
     for module in policy.modules():
-        module = module.template if isinstance(module, SeedStack) else module
-        if isinstance(module, (MultiAgentLSTMModule, MultiAgentGRUModule)):
-            env = env.append_transform(module.make_tensordict_primer())
+        network = module.template if isinstance(module, SeedStack) else module
+        if isinstance(network, (MultiAgentLSTMModule, MultiAgentGRUModule)):
+            env = env.append_transform(network.make_tensordict_primer())
     return env
 
 

@@ -77,6 +77,7 @@ class Run(ExitStack):
         self._listeners = [] if callback is None else [callback]
         self.figures = Figures(config.seeds)
         self._figure_names: list[str] = []
+        self._has_saved = False
         self._seed_runs: SeedRuns | None = None
         self._device = torch.device(config.device)
         self._envs: list[EnvBase] = []
@@ -90,11 +91,7 @@ class Run(ExitStack):
         if isinstance(cause, KeyboardInterrupt) and cause is not error:
             self.__exit__(type(cause), cause, cause.__traceback__)
             raise cause from None
-        if (
-            hasattr(self, "_history")
-            and self._record
-            and isinstance(error, KeyboardInterrupt | None)
-        ):
+        if self._has_saved and self._record and isinstance(error, KeyboardInterrupt | None):
             self.callback(draw_curve, self.out, title_of(self._record))
         is_handled = bool(super().__exit__(*exception))
         # A distribution or a simulator may meet a NaN before the next checkpoint looks for it.
@@ -310,7 +307,7 @@ class Run(ExitStack):
         self._directory.save(progress, self._columns)
         if self._seed_runs is not None:
             self._seed_runs.save(self._policy, progress, self._columns)
-        self._saved_at = perf_counter()
+        self._saved_at, self._has_saved = perf_counter(), True
 
     def _restore(self, saved: Checkpoint) -> History:
         if self._parts and not saved["parts"]:
