@@ -12,6 +12,7 @@ from torch import Tensor, nn
 def expose_branches(params: Any) -> None:
     for name, value in params.items():
         if not isinstance(value, Tensor) and not hasattr(type(params), name):
+            params._modules.pop(name, None)  # unpickling makes it a child, which breaks loading
             vars(params)[name] = _Branch(params, (name,))
 
 

@@ -376,6 +376,8 @@ def test_copies_casts_and_shared_memory(mode, storage):
     net.reset_parameters()
     for duplicate in copies:
         assert_close(duplicate.double()(x.double()).float(), expected)
+        duplicate.float().load_state_dict(net.state_dict())
+        assert_close(duplicate(x), net(x))
     assert all(parameter.is_shared() for parameter in net.share_memory().parameters())
     assert_close(net(x), looped(net, x))
 
