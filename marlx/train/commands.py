@@ -12,6 +12,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import torch
+
 from marlx.train import envs, memory, storage, video
 from marlx.train.checkpoint import (
     CHECKPOINT_FILE,
@@ -33,6 +35,7 @@ from marlx.train.user_envs import is_users
 from marlx.train.workers import leaving_cores_to, start_envs
 
 _FILMED_EPISODES = 3
+_EVALUATIONS_FOR_A_PROCESS = 10  # which takes some seconds to start
 _AGENTS = Setting(high=10_000)
 
 
@@ -88,7 +91,17 @@ def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[T
     if flags.get("workers", 0) > 0:
         n_envs = defaults.get("n_envs", config.n_envs)
         defaults["n_envs"] = math.ceil(n_envs / flags["workers"]) * flags["workers"]
-    return task, config(**(defaults | flags))
+    chosen = config(**(defaults | flags))
+    if "eval_process" not in flags and _repays_eval_process(task, chosen):
+        chosen = dataclasses.replace(chosen, eval_process=True)
+    return task, chosen
+
+
+def _repays_eval_process(task: Task, config: BaseConfig) -> bool:
+    """Users' own simulators may not allow a second process, so they must ask for it."""
+    evaluations = config.frames / max(config.n_envs * config.steps, config.eval_frames)
+    has_spare_core = torch.get_num_threads() > 1 and task.recipe != "apex"
+    return not is_users(task.env) and evaluations >= _EVALUATIONS_FOR_A_PROCESS and has_spare_core
 
 
 def _continued(
@@ -247,10 +260,9 @@ def _train_parser(name: str, config: type[BaseConfig]) -> Parser:
     for field, setting in settings_of(config).items():
         option, text = f"--{field.replace('_', '-')}", setting.help.replace("%", "%%")
         if types[field] is bool:
-            is_on = getattr(config, field)
-            flag(
-                option, action=argparse.BooleanOptionalAction if is_on else "store_true", help=text
-            )
+            may_go_off = getattr(config, field) or setting.may_change
+            action: Any = argparse.BooleanOptionalAction if may_go_off else "store_true"
+            flag(option, action=action, help=text)
             continue
         text += f"; default: {getattr(config, field)!r}"
         if field in config.unvectorised:

@@ -98,6 +98,7 @@ class BaseConfig:
     gamma: float = setting(0.99, "discount", low=0, high=1)
     eval_episodes: int = setting(100, "episodes in one evaluation", high=MAX_COUNT, may_change=True)
     eval_frames: int = setting(0, "least frames between evaluations", low=0, may_change=True)
+    eval_process: bool = setting(False, "evaluate in a second process", may_change=True)
 
     def __post_init__(self) -> None:
         kinds = get_type_hints(type(self))
@@ -147,6 +148,11 @@ class BaseConfig:
     def planned_updates(self) -> float:
         """About how many the whole run takes."""
         return 0
+
+    @property
+    def evaluates_aside(self) -> bool:
+        """Whether `eval_process` takes effect. Workers already keep the other cores busy."""
+        return self.eval_process and self.device == "cpu" and not self.workers
 
     @property
     def env_device(self) -> str:

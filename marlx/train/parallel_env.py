@@ -1,10 +1,7 @@
 """torchrl's `ParallelEnv`, made to sleep while it waits and to notice dead and hung workers."""
 
-import fcntl
 import multiprocessing
 import os
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +15,8 @@ import torchrl._utils
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ParallelEnv
 
+from marlx.train.child_process import EXIT_SECONDS, cause_of_death, live_as_long_as_parent
 from marlx.train.errors import RunError
-
-_EXIT_SECONDS = 10  # that a worker gets to close its environments before it is killed
 
 
 def time_limit() -> float:
@@ -87,9 +83,7 @@ class WatchedParallelEnv(ParallelEnv):
         for index, worker in enumerate(self._processes()):
             if (code := worker.exitcode) is not None:
                 self._kill_workers()
-                cause = f"exit code {code}" if code >= 0 else f"signal {-code}"
-                hint = ", which the system sends when memory runs out" * (code == -signal.SIGKILL)
-                raise RunError(f"worker {index} has died with {cause}{hint}")
+                raise RunError(f"worker {index} has died with {cause_of_death(code)}")
 
     def _start_workers(self) -> None:
         try:
@@ -137,7 +131,7 @@ class WatchedParallelEnv(ParallelEnv):
         for channel in self.parent_channels:
             with suppress(OSError):
                 channel.send(("close", None))
-        deadline = time.monotonic() + _EXIT_SECONDS
+        deadline = time.monotonic() + EXIT_SECONDS
         try:
             for worker in self._workers:
                 worker.join(max(0.0, deadline - time.monotonic()))
@@ -155,8 +149,8 @@ class WatchedParallelEnv(ParallelEnv):
         except (EOFError, ConnectionError):
             # A process closes its pipes a moment before it has an exit code.
             workers = {worker.sentinel: worker for worker in self._processes()}
-            for sentinel in connection.wait(list(workers), _EXIT_SECONDS):
-                workers[sentinel].join(_EXIT_SECONDS)
+            for sentinel in connection.wait(list(workers), EXIT_SECONDS):
+                workers[sentinel].join(EXIT_SECONDS)
             self.check_alive()
             raise
 
@@ -196,27 +190,8 @@ class WatchedParallelEnv(ParallelEnv):
 
 def _made_in_worker(make_env: Callable[[], EnvBase], main_pid: int) -> EnvBase:
     if os.getpid() != main_pid:  # torchrl also makes one in the main process, for its specs
-        # A terminal sends Ctrl-C to the workers too. It is the main process that closes them.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _die_with_parent()
+        live_as_long_as_parent()
         # torchrl's worker would quit after this long without a command. The evaluation's workers
         # may be idle for hours.
         vars(torchrl._utils)["BATCHED_PIPE_TIMEOUT"] = None
     return make_env()
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":
-        # That thread cannot run while a simulator holds the GIL. So the kernel is also asked to
-        # send SIGKILL when the parent's end of this pipe closes.
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -11,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from tqdm import tqdm
 
@@ -36,12 +37,11 @@ from marlx.train.config_file import (
 )
 from marlx.train.envs import groups_of
 from marlx.train.errors import RunError, UsageError
-from marlx.train.evaluation import episode_returns
+from marlx.train.evaluators import Evaluator, EvaluatorProcess
 from marlx.train.figures import Figures
 from marlx.train.history import SeedRuns, add_row, has_overflowed, new_history
 from marlx.train.loggers import Callback, logging_to
 from marlx.train.metrics import draw_curve
-from marlx.train.networks import prepared_for
 from marlx.train.random_streams import RandomStream
 from marlx.train.run_directory import RunDirectory, check_unused, seed_directory
 from marlx.train.workers import MakeEnv, check_workers, leaving_cores_to, start_envs
@@ -77,7 +77,8 @@ class Run(ExitStack):
         self._listeners = [] if callback is None else [callback]
         self.figures = Figures(config.seeds)
         self._figure_names: list[str] = []
-        self._has_saved = False
+        self._has_saved = self._evaluates_aside = False
+        self._begun_row: tuple[dict[str, float], dict[str, Tensor]] | None = None
         self._seed_runs: SeedRuns | None = None
         self._device = torch.device(config.device)
         self._envs: list[EnvBase] = []
@@ -140,13 +141,15 @@ class Run(ExitStack):
 
     def make_env(self, n_envs: int, seed: int | None = None) -> EnvBase:
         """So many environments for each seed, in the config's workers, with data on its device."""
-        env = start_envs(
-            self._make_env,
-            n_envs * self.config.seeds,
-            seed=self.seed if seed is None else seed,
-            workers=self.config.workers,
-            device=self.config.device,
-        )
+        return self._watched(self._starter(n_envs, self.seed if seed is None else seed))
+
+    def _starter(self, n_envs: int, seed: int) -> Callable[[], EnvBase]:
+        config = self.config
+        place = {"workers": config.workers, "device": config.device}
+        return partial(start_envs, self._make_env, n_envs * config.seeds, seed=seed, **place)
+
+    def _watched(self, start: Callable[[], EnvBase]) -> EnvBase:
+        env = start()
         self.callback(env.close, raise_if_closed=False)
         self._envs.append(env)
         return env
@@ -160,15 +163,19 @@ class Run(ExitStack):
     ) -> Iterator[TensorDictBase]:
         """Call `start` and yield batches until the run ends. The loop is timed as training."""
         self._figure_names = [*Figures.names(self._envs[0], policy), *columns]
+        self._evaluates_aside = self.config.evaluates_aside
         self.start(policy, **parts)
         batches = iter(batches)
         while self.frames < self.config.frames:
-            with self.timed("collect"), leaving_cores_to(self.config.workers):
+            others = 1 if self._evaluates_aside else self.config.workers
+            with self.timed("collect"), leaving_cores_to(others):
                 batch = next(batches)
                 self.figures.add_batch(batch, policy)
+            self._finish_report()
             with self.timed("train"):
                 yield batch
             self.advance(batch.numel() // self.config.seeds)
+        self._finish_report()
 
     def start(self, policy: nn.Module, columns: Sequence[str] = (), **parts: Any) -> None:
         """Restore the policy and the parts, or on a new run save and evaluate them as they are.
@@ -180,16 +187,13 @@ class Run(ExitStack):
         """
         self._policy, self._parts, config = policy, parts, self.config
         self._learner = parts.get("learner")
-        # An environment may draw from, or reseed, generators that training also uses.
-        self._eval_stream = RandomStream(self._eval_seed, self._device)
-        with self._eval_stream.active():
-            per_worker = math.ceil(config.eval_episodes / max(config.workers, 1))
-            eval_env = self.make_env(per_worker * max(config.workers, 1), self._eval_seed)
-            self._eval_env = prepared_for(policy, eval_env)
-            if config.seeds > 1:
-                single = config.make_team(eval_env)
-                seed_runs = SeedRuns(self.out, config, self._record, single)
-                self._seed_runs = self.enter_context(seed_runs)
+        # For draws that must change no weight.
+        self._side_stream = RandomStream(self._eval_seed, self._device)
+        self._evaluator = self._make_evaluator(policy)
+        if config.seeds > 1:
+            with self._side_stream.active(), closing(self._make_env(1)) as env:
+                single = config.make_team(env)
+            self._seed_runs = self.enter_context(SeedRuns(self.out, config, self._record, single))
         self._evaluated, self._seconds = 0, {"collect": 0.0, "train": 0.0, "wall": 0.0}
         history = new_history()
         saved, self._saved = self._saved, None
@@ -214,7 +218,16 @@ class Run(ExitStack):
         self._check_finite()
         self._save()  # before the first evaluation, which may be long, and with any new flags
         if not history["metrics"]:
-            self._report({})
+            self._begin_report({})
+
+    def _make_evaluator(self, policy: nn.Module) -> Evaluator | EvaluatorProcess:
+        workers = max(self.config.workers, 1)
+        n_envs = math.ceil(self.config.eval_episodes / workers) * workers
+        start = self._starter(n_envs, self._eval_seed)
+        stream = RandomStream(self._eval_seed, self._device)
+        if self._evaluates_aside:
+            return self.enter_context(closing(EvaluatorProcess(policy, start, stream)))
+        return Evaluator(policy, partial(self._watched, start), stream)
 
     @contextmanager
     def timed(self, clock: str) -> Iterator[None]:
@@ -236,7 +249,7 @@ class Run(ExitStack):
         if report or perf_counter() - self._saved_at >= CHECKPOINT_SECONDS:
             self._check_finite()
             if report:
-                self._report(figures)
+                self._begin_report(figures)
             else:
                 self._save()
         if self._learner is not None:
@@ -258,18 +271,28 @@ class Run(ExitStack):
                 f"{self.out / CHECKPOINT_FILE} has the last good ones; start again with a lower lr"
             )
 
-    def _report(self, figures: dict[str, float]) -> None:
-        """Evaluates, adds a row to the metrics, saves, and then tells the logger and callback."""
+    def _begin_report(self, figures: dict[str, float]) -> None:
+        """Starts an evaluation. In a process of its own, it goes on during the next collection."""
         if unknown := figures.keys() - set(self._columns):
             raise ValueError(f"figures: expected the columns given to start, got {sorted(unknown)}")
+        self._evaluator.begin()
+        clocks = {f"{name}_seconds": value for name, value in self._clocks().items()}
+        by_seed = self.figures.take() | (self._learner.take_figures() if self._learner else {})
+        self._begun_row = {"frames": self.frames, **clocks, **figures}, by_seed
+        if not self._evaluates_aside:
+            self._finish_report()
+
+    def _finish_report(self) -> None:
+        """Adds the evaluation's row to the metrics, saves, and tells the logger and callback."""
+        if self._begun_row is None:
+            return
+        (common, figures), self._begun_row = self._begun_row, None
         config, seed_runs = self.config, self._seed_runs
-        with self._eval_stream.active(), leaving_cores_to(config.workers):
-            returns = episode_returns(self._policy, self._eval_env)
+        with leaving_cores_to(config.workers):
+            returns = self._evaluator.returns()
         returns = returns.unflatten(0, (config.seeds, -1))[:, : config.eval_episodes]
         own = {name: returns[..., agents].mean((1, 2)) for name, agents in self._groups.items()}
-        own |= self.figures.take() | (self._learner.take_figures() if self._learner else {})
-        clocks = {f"{name}_seconds": value for name, value in self._clocks().items()}
-        common = {"frames": self.frames, **clocks, **figures}
+        own |= figures
         seed_rows = seed_runs.add_rows(self._policy, common, own) if seed_runs else {}
         means = {name: x[list(seed_rows) or [0]].nanmean().item() for name, x in own.items()}
         row = add_row(self._history, common | means, None if seed_runs else self._policy)
@@ -279,7 +302,7 @@ class Run(ExitStack):
         by_seed = {
             f"seed-{k}/{name}": r[name] for k, r in seed_rows.items() for name in own if name in r
         }
-        with self._eval_stream.active():  # whatever they draw changes no weight
+        with self._side_stream.active():
             for listener in (self._log, *self._listeners):
                 listener(row | by_seed)
 

@@ -8,7 +8,7 @@ import inspect
 import io
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,9 @@ class Scenarios(EnvBase):
     ) -> None:
         super().__init__(batch_size=torch.Size([n_envs]), device=device)
         self._stream = VmasStream(0)  # VMAS goes on to seed it
-        with self._stream.active():
+        # A user's scenario may need autograd.
+        self._skips_autograd = isinstance(scenario, str) and not options.get("grad_enabled")
+        with self._simulating():
             self.simulator = vmas.make_env(
                 scenario, n_envs, device, max_steps=max_steps, terminated_truncated=True, **options
             )
@@ -79,13 +81,20 @@ class Scenarios(EnvBase):
         ends = {name: flags(n_envs, 1) for name in ("done", "terminated", "truncated")}
         self.done_spec = Composite(ends, shape=[n_envs]).to(self.device)
 
+    @contextlib.contextmanager
+    def _simulating(self) -> Iterator[None]:
+        """A step is thousands of tiny operations, which inference mode makes cheaper."""
+        mode = torch.inference_mode if self._skips_autograd else contextlib.nullcontext
+        with self._stream.active(), mode():
+            yield
+
     def _set_seed(self, seed: int | None) -> None:
-        with self._stream.active():
+        with self._simulating():
             self.simulator.seed(seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **_: Any) -> TensorDictBase:
         chosen = None if tensordict is None else tensordict.get("_reset", None)
-        with self._stream.active():
+        with self._simulating():
             if chosen is None or chosen.all():
                 self.simulator.reset(return_observations=False)
             else:
@@ -97,7 +106,7 @@ class Scenarios(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         actions = tensordict.get(ACTION).reshape(*self.batch_size, len(self.agent_names), -1)
         own = [actions[:, agent, :size] for agent, size in enumerate(self._action_sizes)]
-        with self._stream.active():
+        with self._simulating():
             observations, rewards, terminated, truncated, infos = self.simulator.step(own)
         reward = torch.stack([reward.reshape(-1, 1) for reward in rewards], 1).float()
         return self._result(observations, infos, terminated, truncated, reward=reward)
@@ -122,7 +131,7 @@ class Scenarios(EnvBase):
             }
         ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         team = TensorDict(agents, (*self.batch_size, len(self.agent_names)), device=self.device)
-        result = {name: flag.view(-1, 1) for name, flag in ends.items()} | {"agents": team}
+        result = {name: flag.view(-1, 1).clone() for name, flag in ends.items()} | {"agents": team}
         return TensorDict(result, self.batch_size, device=self.device)
 
     def render(self) -> np.ndarray:

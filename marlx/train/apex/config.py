@@ -55,6 +55,8 @@ class Config(QConfig):
             )
         if self.seeds != 1:
             raise UsageError(f"apex trains one team at a time: seeds must be 1, got {self.seeds}")
+        if self.eval_process:
+            raise UsageError("apex already evaluates while its actors collect: drop eval_process")
         super().__post_init__()
         if self.n_steps > self.steps:
             raise UsageError(f"n_steps must be at most steps ({self.steps}), got {self.n_steps}")
