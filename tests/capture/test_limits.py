@@ -131,6 +131,15 @@ def test_a_compiled_index_out_of_range_raises_torchs_error(bad):
         pick(x, index)
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("phase", ["_compute", "_write"])
 def test_ctrl_c_in_a_replay_leaves_a_whole_step(compilations, phase):
     def scenario(wrap):

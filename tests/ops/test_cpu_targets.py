@@ -25,13 +25,9 @@ def test_the_target_is_the_fastest_or_the_one_asked_for():
     assert marlx.info()["cpu_target"] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(target, marks=[pytest.mark.slow] if target == "baseline" else [])
-        for target in native.SUPPORTED_CPU_TARGETS
-        if target != native.CPU_TARGET
-    ],
+    "target", [target for target in native.SUPPORTED_CPU_TARGETS if target != native.CPU_TARGET]
 )
 def test_kernels_on_another_target(target):
     files = [
