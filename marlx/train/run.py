@@ -145,7 +145,7 @@ class Run(ExitStack):
 
     def _starter(self, n_envs: int, seed: int) -> Callable[[], EnvBase]:
         config = self.config
-        place = {"workers": config.workers, "device": config.device}
+        place: dict[str, Any] = {"workers": config.workers, "device": config.device}
         return partial(start_envs, self._make_env, n_envs * config.seeds, seed=seed, **place)
 
     def _watched(self, start: Callable[[], EnvBase]) -> EnvBase:
