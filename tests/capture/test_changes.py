@@ -117,7 +117,8 @@ def test_floats_as_arguments_and_results(either_way):
         @wrap
         def step(x, weight, *, limit):
             y = (x * weight).clamp(-limit, 0.5).lerp(x, 1 - weight / 2)
-            return y, y.sum().item() * 2 + weight, x.sum() * weight
+            # A Python float is compared as float64, so it comes from an operation that is exact.
+            return y, x.max().item() * 2 + weight, y.sum() * weight
 
         return [step(torch.randn(3), 0.1 * i, limit=1 / (i + 1)) for i in range(12)]
 
