@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from io import IOBase
+from itertools import takewhile
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -139,12 +141,20 @@ class ExecutedCode:
 
     def _on_event(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "call":
-            if frame.f_code not in self._is_users:
+            is_new = frame.f_code not in self._is_users and frame.f_code not in self._news
+            if is_new and not _is_importing(frame):
                 self._news[frame.f_code] = frame.f_globals
             if frame.f_code is logging.Logger.makeRecord.__code__:
                 self.effect = self.effect or f"it logs a message, at {current_line()}"
         elif event == "c_call" and not self.effect and (effect := _effect_of(called, frame)):
             self.effect = f"it {effect}, at {current_line()}"
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """A lazy import runs once, and a later call will not read what its code has read."""
+    names = (caller.f_globals.get("__name__") for caller, _ in walk_stack(frame))
+    inside_the_call = takewhile(lambda name: name != "marlx._capture._recording", names)
+    return "importlib._bootstrap" in inside_the_call
 
 
 def _effect_of(builtin: Any, caller: FrameType) -> str:
