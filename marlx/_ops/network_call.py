@@ -142,12 +142,12 @@ class NetworkCall:
             running = parameters[stage.mean], parameters[stage.variance]
             x = inputs[source] = inputs[source].expand(-1, len(running[0]), -1).contiguous()
             # Each feature has its own statistics, so the agents' features can stand side by side.
-            found = torch.batch_norm_update_stats(
+            _, variance = torch.batch_norm_update_stats(
                 x.detach().flatten(1), running[0].view(-1), running[1].view(-1), stage.momentum
             )
-            parameters[stage.mean], parameters[stage.variance] = (
-                s.view(x.shape[1:]) for s in found
-            )
+            # That function adds the rows one by one, which costs its mean several bits.
+            parameters[stage.mean] = x.detach().mean(0, dtype=variance.dtype)
+            parameters[stage.variance] = variance.view(x.shape[1:])
         return inputs, parameters
 
     def _run_on_images(

@@ -16,6 +16,12 @@ from tests.train.tasks import RECIPES, small
 pytestmark = pytest.mark.usefixtures("no_curve")
 
 
+@pytest.fixture
+def new_children():
+    before = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - before
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -23,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("no_curve")
         *(pytest.param(name, {"norm": "layer"}, marks=pytest.mark.slow) for name in RECIPES),
     ],
 )
-def test_the_run_is_the_same(name, settings, tmp_path):
+def test_the_run_is_the_same(name, settings, tmp_path, new_children):
     recipe, _, config = small(name, **settings)
     make_env = partial(
         envs.make_env, "vmas/balance", actions=config.actions[0], options={"max_steps": 6}
@@ -37,14 +43,14 @@ def test_the_run_is_the_same(name, settings, tmp_path):
         runs.append([metrics, saved["policy"], saved["frames"]])
     assert runs[0][0]["frames"] == [0, 16, 32, 48]
     assert_close(*runs, rtol=0, atol=0, equal_nan=True)
-    assert not multiprocessing.active_children()
+    assert not new_children()
 
 
-def test_its_death_ends_the_run_with_the_cause(tmp_path):
+def test_its_death_ends_the_run_with_the_cause(tmp_path, new_children):
     recipe, make_env, config = small("mappo", eval_process=True)
 
     def kill_it(row):
-        for process in multiprocessing.active_children():
+        for process in new_children():
             process.kill()
 
     with pytest.raises(RunError, match="the evaluation's process has died with signal 9"):
