@@ -33,6 +33,7 @@ def draw_curve(out: Path, title: str) -> None:
     figure.suptitle(title, parse_math=False)  # a name with two dollar signs is not a formula
     for index, x in enumerate(("frames", "wall_seconds"), 1):
         axes = figure.add_subplot(1, 2, index, xlabel=x.replace("_", " "), ylabel="return")
+        axes.locator_params("x", nbins=5)  # more counts of frames would touch each other
         axes.grid(alpha=0.3)
         for values in returns.values() if x in columns else ():
             axes.plot(columns[x], values, marker=".")

@@ -72,6 +72,7 @@ def draw(curves: dict[str, Runs], metric: str) -> Figure:
     panels = figure.subplots(1, 2, sharey=True)
     for axes, along in zip(panels, ("frames", "wall_seconds"), strict=True):
         axes.set_xlabel(along.replace("_", " "))
+        axes.locator_params("x", nbins=5)  # more counts of frames would touch each other
         axes.grid(alpha=0.3)
         for runs in curves.values():
             x, mean, half_width = summary(runs, along, metric)
