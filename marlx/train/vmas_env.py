@@ -23,12 +23,14 @@ from marlx.train.errors import UsageError
 from marlx.train.keys import ACTION
 from marlx.train.random_streams import VmasStream
 from marlx.train.team_specs import flags, padded_action_spec
+from marlx.train.vmas_reset import SEPARABLE_SCENARIOS, reset_together
 
 # VMAS imports gym, which prints a notice about its own retirement.
 with contextlib.redirect_stderr(io.StringIO()):
     import vmas
 
 SCENARIOS = sorted({*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios})
+_FEW_RESETS = 3  # are quicker one by one
 
 
 class Scenarios(EnvBase):
@@ -42,10 +44,16 @@ class Scenarios(EnvBase):
     def __init__(
         self, scenario: Any, n_envs: int, max_steps: int, device: str, **options: Any
     ) -> None:
-        super().__init__(batch_size=torch.Size([n_envs]), device=device)
+        # Some scenarios may start where they end, as buzz_wire does in touch with the wire.
+        super().__init__(
+            batch_size=torch.Size([n_envs]), device=device, allow_done_after_reset=True
+        )
         self._stream = VmasStream(0)  # VMAS goes on to seed it
         # A user's scenario may need autograd.
         self._skips_autograd = isinstance(scenario, str) and not options.get("grad_enabled")
+        # Other options may give a scenario more state.
+        is_plain = options.keys() <= {"n_agents", "seed", "continuous_actions"}
+        self._is_separable = is_plain and scenario in SEPARABLE_SCENARIOS
         with self._simulating():
             self.simulator = vmas.make_env(
                 scenario, n_envs, device, max_steps=max_steps, terminated_truncated=True, **options
@@ -97,6 +105,8 @@ class Scenarios(EnvBase):
         with self._simulating():
             if chosen is None or chosen.all():
                 self.simulator.reset(return_observations=False)
+            elif self._is_separable and chosen.sum() > _FEW_RESETS:
+                reset_together(self.simulator, chosen)
             else:
                 for index in chosen.flatten().nonzero().flatten().tolist():
                     self.simulator.reset_at(index, return_observations=False)
