@@ -162,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = {}
     for name in args.recipes:
         config = EXPERIMENTS[name].config
-        frames = args.batches * config.n_envs * config.steps if args.batches else config.frames
+        frames = args.batches * config.batch_frames if args.batches else config.frames
         try:
             results[name] = measure(name, args.seeds, args.out, frames)
         except UsageError as error:

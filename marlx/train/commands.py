@@ -99,7 +99,7 @@ def _new(task: Task, config: type[BaseConfig], flags: dict[str, Any]) -> tuple[T
 
 def _repays_eval_process(task: Task, config: BaseConfig) -> bool:
     """Users' own simulators may not allow a second process, so they must ask for it."""
-    evaluations = config.frames / max(config.n_envs * config.steps, config.eval_frames)
+    evaluations = config.frames / max(config.batch_frames, config.eval_frames)
     has_spare_core = torch.get_num_threads() > 1 and task.recipe != "apex"
     return not is_users(task.env) and evaluations >= _EVALUATIONS_FOR_A_PROCESS and has_spare_core
 

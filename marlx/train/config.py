@@ -165,6 +165,13 @@ class BaseConfig:
         return 1 if self.model == "mlp" else self.chunk_steps
 
     @property
+    def batch_frames(self) -> int:
+        return self.n_envs * self.steps
+
+    def batches_for(self, frames: int) -> int:
+        return math.ceil(frames / self.batch_frames)
+
+    @property
     def minibatch_rows(self) -> int:
         return math.ceil(self.minibatch_frames / self.row_frames)
 
@@ -220,7 +227,7 @@ class BaseConfig:
         agents = envs.team_size(env)
         layer = self.hidden**2 + (self.trained_networks - 1) * self.critic["hidden"] ** 2
         weights = (1 if self.share_params else agents) * (self.depth - 1) * layer * _TRAINING_BYTES
-        batch = self.n_envs * self.steps * memory.frame_bytes(env)
+        batch = self.batch_frames * memory.frame_bytes(env)
         update = self.update_frames * (
             memory.observation_bytes(env) + 2 * self._activation_bytes(env)
         )
@@ -233,7 +240,7 @@ class BaseConfig:
     @property
     def update_frames(self) -> int:
         """Frames in one update. Without a replay, a minibatch is at most a batch."""
-        return min(self.minibatch_frames, self.n_envs * self.steps)
+        return min(self.minibatch_frames, self.batch_frames)
 
     def _activation_bytes(self, env: EnvBase) -> int:
         """Of one hidden layer, for one frame."""
@@ -272,7 +279,7 @@ class ReplayConfig(BaseConfig):
 
     @property
     def planned_updates(self) -> float:
-        return self.frames / (self.n_envs * self.steps) * self.updates
+        return self.frames / self.batch_frames * self.updates
 
     def training_memory(self, env: EnvBase) -> dict[str, int]:
         replay = memory.replay_needs(env, self.frames, self.buffer_frames, self.buffer_gigabytes)

@@ -1,6 +1,5 @@
 """IQL: double Q-learning by each agent alone, on its own observation and reward."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +62,7 @@ def train(
         policy = config.make_policy(env)
         loss = make_loss(env, policy, config)
         learner, replay = Learner(loss, config, config.tau), Replay(run.out, config)
-        batches = math.ceil(config.epsilon_frames / (config.n_envs * config.steps))
+        batches = config.batches_for(config.epsilon_frames)
         epsilon = epsilon_greedy(env, config.epsilon_start, config.epsilon_end, batches)
         collector = make_collector(env, TensorDictSequential(policy, epsilon), steps=config.steps)
 

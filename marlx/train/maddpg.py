@@ -1,6 +1,5 @@
 """MADDPG: deterministic policies that act alone, with critics that see the whole team."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -63,7 +62,7 @@ def train(
             env.full_action_spec_unbatched,
             config.noise_start,
             config.noise_end,
-            math.ceil(config.noise_frames / (config.n_envs * config.steps)),
+            config.batches_for(config.noise_frames),
             action_key=ACTION,
             device=env.device,
         )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The scenarios whose episodes can end early, and which keep all that they draw and change in tensors
-# with a row for each environment. A test shows for each that the other environments go on
+# The scenarios whose episodes can end early, and which keep all that they draw and change in
+# tensors with a row for each environment. A test shows for each that the other environments go on
 # unchanged, and that the new episodes are VMAS's own.
 SEPARABLE_SCENARIOS = (
     *("balance", "buzz_wire", "dispersion", "dropout", "navigation"),

@@ -69,10 +69,6 @@ class Config(QConfig):
         return "cpu"  # the actors have no GPU
 
     @property
-    def batch_frames(self) -> int:
-        return self.n_envs * self.steps
-
-    @property
     def update_frames(self) -> int:
         return self.minibatch_frames
 

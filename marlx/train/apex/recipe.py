@@ -1,6 +1,5 @@
 """Ape-X: double Q-learning from a prioritised replay that many actors fill at the same time."""
 
-import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -55,7 +54,7 @@ def train(
             for index in range(config.actors)
         ]
         shards = [start(Shard, config, run.seed + index, cpus=0) for index in range(config.shards)]
-        batches = math.ceil((config.frames - run.frames) / config.batch_frames)
+        batches = config.batches_for(config.frames - run.frames)
         pipeline = Pipeline(actors, shards, cluster.answers, batches, config.in_flight)
         if not config.ray_address:  # leave the actors their cores
             run.callback(torch.set_num_threads, torch.get_num_threads())
