@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import marlx
+from marlx.train.allocator import keep_freed_memory
 from marlx.train.errors import Parser, RunError, UsageError, require
 from marlx.train.recipes import RECIPES
 
@@ -52,4 +53,5 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     elif args.command == "plot":
         import_module("marlx.train.plot").main(flags)
     else:
+        keep_freed_memory()
         run.train(args.command, flags)
