@@ -49,23 +49,25 @@ class ChainForward : public ChainBlock<P, Direction::kForward> {
       }
       if (layer.has_norm) return;
 
-      // This loop is compiled for each activation, so the masks of the result wait
-      // for another.
       const QuadColumn<T> output = this->column_of(layer.output, portion);
       const bool is_result = l + 1 == chain_.depth && chain_.result.data;
       const Sum alpha = static_cast<Sum>(layer.alpha);
+      if (is_result || !output.is_aligned()) {
+        portion.for_each_line([&](int line) {
+          const Quad<Sum> y = activate(layer.activation, alpha, linear(line));
+          if (output) output.store(line, y);
+          if (is_result) this->write_result(line, portion.feature, portion.count, y);
+        });
+        return;
+      }
+      // The usual case has a loop without branches for each activation.
       math::Activations::visit(layer.activation, [&](auto kind) {
         portion.for_each_line([&](int line) {
           Quad<Sum> y = linear(line);
           MARLX_UNROLL
           for (int i = 0; i < kQuad; ++i) y[i] = kind.forward(y[i], alpha);
-          if (output) output.store(line, y);
-          if (is_result) result(line) = y;
+          store_quad(output.at(line), kQuad, true, y);
         });
-      });
-      if (!is_result) return;
-      portion.for_each_line([&](int line) {
-        this->write_result(line, portion.feature, portion.count, result(line));
       });
     });
   }

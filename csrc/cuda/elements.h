@@ -114,6 +114,7 @@ class QuadColumn {
         is_whole_(is_whole(top_, count) && pitch_ % kQuad == 0) {}
 
   MARLX_DEVICE explicit operator bool() const { return top_ != nullptr; }
+  MARLX_DEVICE bool is_aligned() const { return top_ && is_whole_; }
   MARLX_DEVICE T* at(unsigned line) const { return top_ + std::uint64_t{line} * pitch_; }
   MARLX_DEVICE Quad<T> fetch(int line) const { return fetch_quad(at(line), count_, is_whole_); }
   MARLX_DEVICE void store(int line, const Quad<SumOf<T>>& values) const {

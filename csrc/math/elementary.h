@@ -50,7 +50,7 @@ struct ExpQuotient {
 template <class V>
 MARLX_INLINE V exp(V x) {
   const auto e = ExpQuotient<V>::clamped(x);
-  return e.scale * (V(1) + quotient(e.r, e.below));
+  return e.scale * (V(1) + bounded_quotient(e.r, e.below));
 }
 
 // Past this, exp(-x) is lost when added to 1.
@@ -61,7 +61,7 @@ constexpr double kSaturation = kIsDouble<V> ? 40 : 20;
 template <class V>
 MARLX_INLINE V negative_expm1(V x) {
   const ExpQuotient<V> e(at_least(x, V(-kSaturation<V>)));
-  return e.scale * quotient(e.r, e.below) + (e.scale - V(1));
+  return e.scale * bounded_quotient(e.r, e.below) + (e.scale - V(1));
 }
 
 template <class V>
@@ -76,7 +76,7 @@ MARLX_INLINE V tanh(V x) {
   const ExpQuotient<V> e(at_most(size + size, V(kSaturation<V>)));
   // expm1 * below, in a form that does not cancel near zero.
   const V excess = (e.scale - V(1)) * e.above + e.r;
-  return with_sign_of(quotient(excess, e.below * V(2) + excess), x);
+  return with_sign_of(bounded_quotient(excess, e.below * V(2) + excess), x);
 }
 
 template <class V>

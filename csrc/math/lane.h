@@ -45,20 +45,28 @@ MARLX_INLINE IfScalar<T> at_least(T x, T limit) {
   return x < limit ? limit : x;
 }
 
+// a / b for b from 1 / 2 to 2^126.
+template <class V>
+MARLX_INLINE V bounded_quotient(V a, V b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) {
+    // Division without its branch for extreme exponents: a reciprocal, and one step of Newton's.
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+    const float estimate = a * reciprocal;
+    return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
+  }
+#endif
+  return a / b;
+}
+
 // a / b for b >= 1 / 2. On a GPU, a b that is NaN or beyond 2^126 counts as infinite.
 template <class V>
 MARLX_INLINE V quotient(V a, V b) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<V, float>) {
-    // Division without its branch for extreme exponents: a reciprocal, and one step of Newton's.
-    const float finite = fminf(b, 0x1p127f);
-    float reciprocal;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(finite));
-    const float estimate = a * reciprocal;
-    return fmaf(fmaf(-estimate, finite, a), reciprocal, estimate);
-  }
+  if constexpr (std::is_same_v<V, float>) b = fminf(b, 0x1p127f);
 #endif
-  return a / b;
+  return bounded_quotient(a, b);
 }
 
 template <class T>
