@@ -86,6 +86,7 @@ def test_every_name_exists_in_this_torch():
     assert not (_torch.has_global_hooks() or _torch.may_be_checkpointed())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_each_name_may_be_missing(tmp_path):
     from marlx import _torch

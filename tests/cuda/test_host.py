@@ -38,8 +38,16 @@ def test_each_plan_in_each_order(host, name):
         assert plans <= host.run(case, machine, schedule)
 
 
-@pytest.mark.parametrize("precision", list(PRECISIONS)[1:])
-@pytest.mark.parametrize("name", PLANNED)
+def plans_and_precisions():
+    """All of them, but CI takes each plan with one precision, in turn."""
+    others = list(PRECISIONS)[1:]
+    for i, name in enumerate(PLANNED):
+        for j, precision in enumerate(others):
+            marks = [] if i % len(others) == j else [pytest.mark.slow]
+            yield pytest.param(name, precision, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "precision"), list(plans_and_precisions()))
 def test_each_plan_in_each_precision(host, name, precision):
     case, machine, _ = PLANNED[name]
     case = replace(case, **PRECISIONS[precision])
