@@ -150,9 +150,9 @@ class Network[T](NamedTuple):
 
     def numbered(self) -> tuple["Network[int]", list[T]]:
         """With positions in a list of its tensors, of which a product's weight is the first."""
-        tensors: list[T] = []
+        tensors: list[Any] = []  # torch 2.11 cannot compile a body that names T
 
-        def position(tensor: T) -> int:
+        def position(tensor: Any) -> int:
             tensors.append(tensor)
             return len(tensors) - 1
 
